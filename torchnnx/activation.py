@@ -14,20 +14,26 @@ from torchnnx._autograd.channels import channel_add
 from torchnnx._autograd.eager_activation import activated, activated_in_place, gated
 from torchnnx._autograd.internals import is_plain_eager
 from torchnnx._checks import FLOATS, INTEGERS, check_tensor, choice, describe, flag, integer
+from torchnnx._remembered import remembered
 
 Activation = str | Callable[[Tensor], Tensor] | None
+
+
+@remembered(tensors=1)
+def _checked_spec(x: Tensor, name: str, values: Sequence[Any], function: str) -> Spec:
+    row = ROWS[name]
+    check_tensor(function, "x", x, FLOATS if row.integers is None else FLOATS + INTEGERS)
+    return make_spec(function, row, values, x)
 
 
 def activate(
     name: str, x: Tensor, values: Sequence[Any] = (), inplace: bool = False, function: str = ""
 ) -> Tensor:
     """Applies the row `name` with its parameters in order. Errors name `function`, or the row."""
-    row, function = ROWS[name], function or name
-    check_tensor(function, "x", x, FLOATS if row.integers is None else FLOATS + INTEGERS)
-    inplace = inplace is not False and flag(function, "inplace", inplace)
-    if row.integers is not None and x.dtype in INTEGERS:
-        return x.clamp_(*row.integers) if inplace else x.clamp(*row.integers)
-    spec = make_spec(function, row, values, x)
+    spec, bounds = _checked_spec(x, name, values, function or name), ROWS[name].integers
+    inplace = inplace is not False and flag(function or name, "inplace", inplace)
+    if bounds is not None and x.dtype in INTEGERS:
+        return x.clamp_(*bounds) if inplace else x.clamp(*bounds)
     return activated_in_place(spec, x) if inplace else activated(spec, x)
 
 

@@ -14,6 +14,7 @@ from torchnnx._checks import (
     sequence_length,
 )
 from torchnnx._layout import prefers_channels_last
+from torchnnx._remembered import remembered
 from torchnnx._window import (
     OUTPUT,
     Padding,
@@ -83,6 +84,29 @@ def _options(
     return window, groups, choice(function, "algorithm", algorithm, ALGORITHMS), channels_last
 
 
+@remembered(tensors=3)
+def _checked_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    groups: int,
+    algorithm: str,
+) -> tuple[bool, tuple[Window, int, str, bool]]:
+    """Whether `x` has a batch axis, and the op's options."""
+    function = "conv"
+    batched = _check_operands(function, "x", x, weight)
+    x = x if batched else x.unsqueeze(0)
+    shape = weight.shape
+    groups = _check_groups(function, groups, "the weight's first axis", shape[0])
+    _check_channels(function, "x", x, shape[1] * groups, weight)
+    check_bias(function, bias, x, shape[0])
+    window = make_window(function, x.shape[2:], shape[2:], stride, padding, dilation)
+    return batched, _options(function, window, groups, algorithm, x, weight)
+
+
 def conv(
     x: Tensor,
     weight: Tensor,
@@ -103,17 +127,12 @@ def conv(
     `algorithm` is "auto", "im2col", "direct" or "vendor". `activation` is a name such as "tanh",
     an activation module, or any other callable.
     """
-    function = "conv"
-    batched = _check_operands(function, "x", x, weight)
+    batched, options = _checked_conv(x, weight, bias, stride, padding, dilation, groups, algorithm)
+    if batched and activation is None and flip_kernel is False:
+        return ops.conv(x, weight, bias, *options)
     x = x if batched else x.unsqueeze(0)
-    shape = weight.shape
-    groups = _check_groups(function, groups, "the weight's first axis", shape[0])
-    _check_channels(function, "x", x, shape[1] * groups, weight)
-    check_bias(function, bias, x, shape[0])
-    window = make_window(function, x.shape[2:], shape[2:], stride, padding, dilation)
-    options = _options(function, window, groups, algorithm, x, weight)
-    spec, afterwards = resolve(function, activation, x, shape[0])
-    y = activated_conv(x, _oriented(function, weight, flip_kernel), bias, options, spec)
+    spec, afterwards = resolve("conv", activation, x, weight.shape[0])
+    y = activated_conv(x, _oriented("conv", weight, flip_kernel), bias, options, spec)
     y = y if batched else y.squeeze(0)
     return y if afterwards is None else afterwards(y)
 
@@ -191,6 +210,31 @@ def conv_data_grad(
     return x if batched else x.squeeze(0)
 
 
+@remembered(tensors=3)
+def _checked_conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Padding,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+    algorithm: str,
+) -> tuple[bool, tuple[Window, int, str, bool]]:
+    function = "conv_transpose"
+    batched = _check_operands(function, "x", x, weight)
+    x = x if batched else x.unsqueeze(0)
+    shape = weight.shape
+    groups = _check_groups(function, groups, "the weight's first axis", shape[0])
+    _check_channels(function, "x", x, shape[0], weight)
+    check_bias(function, bias, x, shape[1] * groups)
+    window = make_transposed_window(
+        function, x.shape[2:], shape[2:], stride, padding, dilation, output_padding
+    )
+    return batched, _options(function, window, groups, algorithm, x, weight)
+
+
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -207,16 +251,8 @@ def conv_transpose(
 
     `padding="same"` makes each spatial axis `stride` times as long.
     """
-    function = "conv_transpose"
-    batched = _check_operands(function, "x", x, weight)
-    x = x if batched else x.unsqueeze(0)
-    shape = weight.shape
-    groups = _check_groups(function, groups, "the weight's first axis", shape[0])
-    _check_channels(function, "x", x, shape[0], weight)
-    check_bias(function, bias, x, shape[1] * groups)
-    window = make_transposed_window(
-        function, x.shape[2:], shape[2:], stride, padding, dilation, output_padding
+    batched, options = _checked_conv_transpose(
+        x, weight, bias, stride, padding, output_padding, groups, dilation, algorithm
     )
-    options = _options(function, window, groups, algorithm, x, weight)
-    y = ops.conv_data_grad(x, weight, bias, *options)
+    y = ops.conv_data_grad(x if batched else x.unsqueeze(0), weight, bias, *options)
     return y if batched else y.squeeze(0)

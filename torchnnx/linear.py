@@ -4,8 +4,23 @@ from torch import Tensor
 
 from torchnnx._autograd.fused_convolution import activated_conv
 from torchnnx._checks import check_bias, check_companion, check_tensor
+from torchnnx._remembered import remembered
 from torchnnx._window import DENSE
 from torchnnx.activation import Activation, resolve
+
+
+@remembered(tensors=3)
+def _checked_channels(x: Tensor, weight: Tensor, bias: Tensor | None) -> int:
+    function = "dense"
+    check_tensor(function, "x", x)
+    check_companion(function, "weight", weight, "x", x, autocast=True)
+    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"{function}: x has shape {tuple(x.shape)} and weight {tuple(weight.shape)}; "
+            "expected (..., in) and (out, in)"
+        )
+    check_bias(function, bias, x, weight.shape[0])
+    return weight.shape[0]
 
 
 def dense(
@@ -15,17 +30,8 @@ def dense(
 
     `activation` is a name such as "tanh", an activation module, or any other callable.
     """
-    function = "dense"
-    check_tensor(function, "x", x)
-    check_companion(function, "weight", weight, "x", x, autocast=True)
-    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"{function}: x has shape {tuple(x.shape)} and weight {tuple(weight.shape)}; "
-            "expected (..., in) and (out, in)"
-        )
-    channels = weight.shape[0]
-    check_bias(function, bias, x, channels)
-    spec, afterwards = resolve(function, activation, x, channels)
+    channels = _checked_channels(x, weight, bias)
+    spec, afterwards = resolve("dense", activation, x, channels)
     if x.ndim == 2:
         y = activated_conv(x, weight, bias, DENSE, spec)
     else:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torchnnx._autograd import pooling as ops
 from torchnnx._checks import FLOATS, INTEGERS, check_tensor, describe, flag, integer
 from torchnnx._layout import prefers_channels_last
 from torchnnx._pooled_axes import as_batch, pooled_rank
+from torchnnx._remembered import remembered
 from torchnnx._window import KERNEL, Padding, Sizes, Window, make_window
 
 ORDERED = (*FLOATS, *INTEGERS, torch.bool)
@@ -20,39 +21,49 @@ LARGEST_FINITE_P = 2.0**100  # no float can tell a higher norm from the maximum
 UNIT_AXIS = (1, 1, 1, 1, 1, 0, 0)
 
 
-def _prepare(
-    function: str,
+class _Pooling(NamedTuple):
+    window: Window
+    channels_last: bool
+    rank: int  # how many axes of x are pooled
+    is_batch: bool  # whether x is (N, C, *spatial) for this window as it stands
+
+    def batch(self, x: Tensor) -> Tensor:
+        if self.is_batch:
+            return x
+        return x.unsqueeze(2) if self.channels_last else as_batch(x, self.rank)
+
+    def restore(self, result: Tensor, x: Tensor) -> Tensor:
+        """Gives a pooled batch the leading axes of `x`."""
+        if self.is_batch:
+            return result
+        return result.view(*x.shape[: -self.rank], *result.shape[-self.rank :])
+
+
+@remembered(tensors=1)
+def _checked(
     x: Tensor,
+    function: str,
     kernel_size: Sizes,
     stride: Sizes | None,
     padding: Padding,
     dilation: Sizes,
     ceil_mode: bool,
-) -> tuple[Tensor, int, Window, bool]:
-    """`x` as (N, C, *spatial), how many of its axes are pooled, the window, and the format.
-
-    Channels-last needs two spatial axes, so a sequence in that order gains one, as in stock.
-    """
-    ndim = x.ndim
-    usual = type(kernel_size) is int and 3 <= ndim <= 5
-    rank = ndim - 2 if usual else pooled_rank(function, x, kernel_size)
+) -> _Pooling:
+    check_tensor(function, "x", x, ORDERED if function == "maxpool" else FLOATS)
+    rank = pooled_rank(function, x, kernel_size)
     stride = kernel_size if stride is None else stride
-    ceil_mode = ceil_mode is not False and flag(function, "ceil_mode", ceil_mode)
+    ceil_mode = flag(function, "ceil_mode", ceil_mode)
     window = make_window(
         function, x.shape[-rank:], kernel_size, stride, padding, dilation, ceil_mode
     )
-    if ndim != rank + 2:
-        return as_batch(x, rank), rank, window, False
+    if function == "maxpool":
+        _check_taps(function, window)
+    if x.ndim != rank + 2:
+        return _Pooling(window, False, rank, False)
+    # Channels-last needs two spatial axes, so a sequence in that order gains one, as in stock.
     if rank == 1 and x.stride(1) < x.stride(2) and prefers_channels_last(x.unsqueeze(2)):
-        return x.unsqueeze(2), rank, (*UNIT_AXIS, *window), True
-    return x, rank, window, prefers_channels_last(x)
-
-
-def _restore(result: Tensor, x: Tensor, rank: int) -> Tensor:
-    """Gives a pooled batch the leading axes of `x`."""
-    if result.ndim == x.ndim == rank + 2:
-        return result
-    return result.view(*x.shape[:-rank], *result.shape[-rank:])
+        return _Pooling((*UNIT_AXIS, *window), True, rank, False)
+    return _Pooling(window, prefers_channels_last(x), rank, True)
 
 
 def _check_taps(function: str, window: Window) -> None:
@@ -103,20 +114,18 @@ def maxpool(
     and padding never wins. `return_indices=True` adds each winner's int64 offset into the pooled
     axes, or -1 for a window that holds only padding.
     """
-    function = "maxpool"
-    check_tensor(function, "x", x, ORDERED)
-    batch, rank, window, last = _prepare(
-        function, x, kernel_size, stride, padding, dilation, ceil_mode
-    )
-    _check_taps(function, window)
-    if return_indices is False or not flag(function, "return_indices", return_indices):
-        y = ops.maxpool_values(batch, window, last)
-        if last and x.ndim == 3 and x.is_cpu and not y.requires_grad:  # as stock's max_pool1d
-            y = y.contiguous()
-        return _restore(y, x, rank)
-    y, winners = ops.maxpool(batch, window, last)
-    indices = ops.maxpool_indices(winners, window, last)
-    return _restore(y, x, rank), _restore(indices, x, rank)
+    pooling = _checked(x, "maxpool", kernel_size, stride, padding, dilation, ceil_mode)
+    window, last, _, is_batch = pooling
+    if return_indices is not False and flag("maxpool", "return_indices", return_indices):
+        y, winners = ops.maxpool(pooling.batch(x), window, last)
+        indices = ops.maxpool_indices(winners, window, last)
+        return pooling.restore(y, x), pooling.restore(indices, x)
+    if is_batch:
+        return ops.maxpool_values(x, window, last)
+    y = ops.maxpool_values(pooling.batch(x), window, last)
+    if last and x.is_cpu and not y.requires_grad:  # as stock's max_pool1d
+        y = y.contiguous()
+    return pooling.restore(y, x)
 
 
 def meanpool(
@@ -136,7 +145,7 @@ def meanpool(
     `divisor_override` replaces the count.
     """
     function = "meanpool"
-    check_tensor(function, "x", x)
+    pooling = _checked(x, function, kernel_size, stride, padding, dilation, ceil_mode)
     include_padding = flag(function, "count_include_pad", count_include_pad)
     divisor = 0
     if divisor_override is not None:
@@ -146,13 +155,11 @@ def meanpool(
                 f"{function}: divisor_override is {divisor}; expected None or a nonzero int "
                 "below 2**62 in magnitude"
             )
-    batch, rank, window, last = _prepare(
-        function, x, kernel_size, stride, padding, dilation, ceil_mode
-    )
-    y = ops.meanpool(batch, window, last, include_padding, divisor)
+    window, last = pooling[:2]
+    y = ops.meanpool(pooling.batch(x), window, last, include_padding, divisor)
     if last and y.ndim == 5:  # stock's avg_pool3d has no channels-last result
         y = y.contiguous()
-    return _restore(y, x, rank)
+    return pooling.restore(y, x)
 
 
 def lpnormpool(
@@ -171,14 +178,12 @@ def lpnormpool(
     underflows, and every derivative is zero in a window of zeros.
     """
     function = "lpnormpool"
-    check_tensor(function, "x", x)
+    pooling = _checked(x, function, kernel_size, stride, padding, dilation, ceil_mode)
     if isinstance(p, bool) or not isinstance(p, (int, float, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{function}: p must be a number, got {describe(p)}")
     if not p >= 1:
         raise ValueError(f"{function}: p must be at least 1, or math.inf, got {p}")
-    batch, rank, window, last = _prepare(
-        function, x, kernel_size, stride, padding, dilation, ceil_mode
-    )
+    batch, (window, last) = pooling.batch(x), pooling[:2]
     if p > LARGEST_FINITE_P:
         _check_taps(function, window)
         y = ops.maxpool_values(batch.abs(), window, last)
@@ -186,4 +191,4 @@ def lpnormpool(
     else:
         wide = batch if x.dtype is torch.float64 else batch.float()
         y = norm_pooling.lpnormpool(wide, window, last, float(p))[0].to(x.dtype)
-    return _restore(y, x, rank)
+    return pooling.restore(y, x)

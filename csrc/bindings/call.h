@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "bindings/backend.h"
+#include "bindings/numbers.h"
 #include "core/window.h"
 
 namespace torchnnx::bindings {
 
 using OptionalTensor = std::optional<Tensor>;
-using Numbers = std::vector<int64_t>;
 
 // One call of a kernel, on the device of the `lead` tensor.
 class Call {
@@ -23,8 +23,7 @@ class Call {
   }
 
   void require(bool condition, const char* subject, const char* complaint) const {
-    if (!condition)
-      throw py::value_error(std::string(function_) + ": " + subject + " " + complaint);
+    if (!condition) refuse(subject, complaint);
   }
 
   void require_floating() const {
@@ -41,17 +40,17 @@ class Call {
 
   // Seven numbers per spatial axis, in the order of WindowAxis's fields.
   Window window(const Numbers& numbers) const {
-    constexpr std::size_t kFields = 7;
     constexpr int64_t kLargest = int64_t{1} << 48;
-    require(numbers.size() % kFields == 0 && numbers.size() <= kFields * kAxes, "window",
+    require(numbers.count % kFields == 0 && numbers.count <= kFields * kAxes, "window",
             "must hold 7 numbers for each of at most 3 axes");
-    for (int64_t number : numbers)
-      require(number >= 0 && number < kLargest, "window", "holds a number out of range");
+    for (int64_t i = 0; i < numbers.count; ++i)
+      require(numbers.values[i] >= 0 && numbers.values[i] < kLargest, "window",
+              "holds a number out of range");
     Window window;
-    window.rank = static_cast<int>(numbers.size() / kFields);
+    window.rank = static_cast<int>(numbers.count / kFields);
     double taps = 1;
     for (int i = 0; i < window.rank; ++i) {
-      const int64_t* n = &numbers[kFields * i];
+      const int64_t* n = &numbers.values[kFields * i];
       const WindowAxis axis{n[0], n[1], n[2], n[3], n[4], n[5], n[6]};
       require(axis.kernel > 0 && axis.stride > 0 && axis.dilation > 0, "window",
               "needs a positive kernel size, stride and dilation");
@@ -104,6 +103,11 @@ class Call {
   }
 
  private:
+  [[noreturn]] __attribute__((noinline)) void refuse(const char* subject,
+                                                     const char* complaint) const {
+    throw py::value_error(std::string(function_) + ": " + subject + " " + complaint);
+  }
+
   const char* function_;
   const Tensor& lead_;
 };

@@ -1,6 +1,7 @@
 #include <string>
 
 #include "bindings/backend.h"
+#include "bindings/signature.h"
 #include "cpu/dispatch.h"
 #include "cpu/scratch.h"
 #include "cpu/threads.h"
@@ -32,6 +33,7 @@ void bind(py::module_& module) {
   if (variants.empty()) throw py::import_error("torchnnx was not built for this processor");
   active = variants.back();
 
+  module.def("signature", signature);
   module.def("threading", cpu::threading_name);
   module.def("isa", [] { return active.name; });
   module.def("supported_isas", [variants] {

@@ -35,7 +35,7 @@ struct Exchange {
 
 // Looked up once, when the module is imported, and never released.
 struct Torch {
-  PyTypeObject* tensor_type;
+  PyTypeObject *tensor_type, *parameter_type;
   py::handle get_num_threads;
   const dlpack::Exchange* exchange;
 };
@@ -52,6 +52,8 @@ inline void connect_to_torch() {
     throw py::import_error(
         "torchnnx needs DLPack's 1.x exchange interface, which this torch lacks");
   torch.tensor_type = reinterpret_cast<PyTypeObject*>(tensor_type.release().ptr());
+  torch.parameter_type = reinterpret_cast<PyTypeObject*>(
+      py::object(module.attr("nn").attr("Parameter")).release().ptr());
   torch.get_num_threads = py::object(module.attr("get_num_threads")).release();
 }
 

@@ -26,7 +26,11 @@ struct Pool {
   }
 };
 
-thread_local Pool pool;
+// Not inlined: the compiler would look the thread's address up again at every use.
+__attribute__((noinline)) Pool& this_threads_pool() {
+  thread_local Pool pool;
+  return pool;
+}
 
 }  // namespace
 
@@ -34,6 +38,7 @@ Block acquire_block(int64_t count, std::size_t element_bytes) {
   std::size_t bytes;
   if (count < 0 || __builtin_mul_overflow(count, element_bytes, &bytes)) throw std::bad_alloc();
   if (bytes == 0) return {};
+  Pool& pool = this_threads_pool();
   Block* best = nullptr;
   for (Block& block : pool.blocks)
     if (block.bytes >= bytes && (!best || block.bytes < best->bytes)) best = &block;
@@ -51,6 +56,8 @@ Block acquire_block(int64_t count, std::size_t element_bytes) {
 }
 
 void release_block(Block released) noexcept {
+  if (!released.data) return;
+  Pool& pool = this_threads_pool();
   Block* smallest = pool.blocks;
   for (Block& block : pool.blocks)
     if (block.bytes < smallest->bytes) smallest = &block;

@@ -67,7 +67,8 @@ def test_no_zeros_are_made_where_a_real_gradient_arrives():
 
 
 def test_gradients_that_nobody_asked_for_are_not_computed(launches):
-    critic, images = three_convolutions(), make_images().requires_grad_()
+    # Enough images that each gradient takes longer than asking whether it is wanted.
+    critic, images = three_convolutions(), make_images(256).requires_grad_()
     loss = critic(images).square().sum()
     assert launches() == (3, 0, 0)
     for asked, expected in (
@@ -80,6 +81,13 @@ def test_gradients_that_nobody_asked_for_are_not_computed(launches):
         assert launches() == expected
         loss.backward(inputs=asked, retain_graph=True)
         assert launches() == expected
+
+
+def test_tiny_gradients_that_nobody_asked_for_reach_no_leaf():
+    critic, images = three_convolutions(), make_images(1).requires_grad_()
+    critic(images).square().sum().backward(inputs=images)
+    assert images.grad is not None
+    assert all(parameter.grad is None for parameter in critic.parameters())
 
 
 def test_the_profiler_lists_our_ops():

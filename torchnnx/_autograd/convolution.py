@@ -10,8 +10,13 @@ from torchnnx._autograd.batching import fold, unfold
 from torchnnx._autograd.channels import channel_broadcast, channel_sum
 from torchnnx._autograd.primitive import Primitive, needed, primals, register
 from torchnnx._kernels import convolution as kernels
+from torchnnx._kernels.activation import channel_sum as sum_channels
 
 OPTIONS = "SymInt[] window, SymInt groups, str algorithm, bool channels_last"
+
+# Asking whether `grad` wants a leaf's gradient takes an exception inside torch, which lasts longer
+# than computing a gradient of this size.
+_FEW_PRODUCTS = 1 << 15
 
 
 def filter_tangent(
@@ -80,6 +85,21 @@ class Conv(Primitive):
     def backward(ctx: Any, *cotangents: Any) -> Any:
         x, weight = ctx.saved_tensors
         return conv_gradients(ctx, needed(ctx), x, weight, *cotangents)
+
+    @staticmethod
+    def plain_backward(ctx: Any, y: Tensor) -> Any:
+        options = ctx.options
+        if options[2] == "vendor":  # whose kernels would follow autocast
+            return None
+        x, weight = ctx.saved_tensors
+        is_small = y.numel() * weight.numel() < _FEW_PRODUCTS * weight.shape[0]
+        wanted = ctx.needs_input_grad if is_small else needed(ctx)
+        return (
+            kernels.conv_data_grad(y, weight, None, *options) if wanted[0] else None,
+            kernels.conv_filter_grad(x, y, *options) if wanted[1] else None,
+            sum_channels(y, 1) if wanted[2] else None,
+            *(None, None, None, None),
+        )
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchnnx._autograd.activation import Spec, apply, derivative
-from torchnnx._autograd.internals import PLAIN_TYPES, is_plain_eager, profiler_enabled
+from torchnnx._autograd.internals import is_plain_eager, profiler_enabled
 from torchnnx._autograd.primitive import Primitive, eager_apply
 from torchnnx._kernels import activation as kernels
 from torchnnx._layout import is_dense
@@ -25,9 +25,11 @@ class Activate(Primitive):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         (x,) = ctx.saved_tensors
-        if not torch.is_grad_enabled() and type(x) in PLAIN_TYPES and is_plain_eager(cotangents):
-            return (kernels.activate(x, ctx.spec, *cotangents),)
         return (derivative((x, None, None), cotangents, (*ctx.spec[1:], 1, 0, 0), 1),)
+
+    @staticmethod
+    def plain_backward(ctx: Any, cotangent: Tensor) -> Any:
+        return kernels.activate(*ctx.saved_tensors, ctx.spec, cotangent), None
 
 
 class ActivateInPlace(Activate):
@@ -50,6 +52,10 @@ class ActivateInPlace(Activate):
         if is_dynamo_compiling() and ctx.needs_input_grad[1]:  # compiled autograd cannot add None
             return gradient, torch.zeros_like(gradient)
         return (gradient,)
+
+    @staticmethod
+    def plain_backward(ctx: Any, cotangent: Tensor) -> Any:
+        return *Activate.plain_backward(ctx, cotangent), None
 
 
 _SIGMOID = Spec(None, "sigmoid", 0.0, 0.0)

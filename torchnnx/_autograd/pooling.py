@@ -38,6 +38,10 @@ class MaxPool(Primitive):
         return (maxpool_scatter(cotangents[0], *ctx.saved_tensors, *ctx.options),)
 
     @staticmethod
+    def plain_backward(ctx: Any, y: Tensor, _: Any = None) -> Any:
+        return kernels.maxpool_scatter(y, *ctx.saved_tensors, *ctx.options), None, None
+
+    @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, None]:
         return maxpool_gather(tangents[0], *primals(ctx), *ctx.options), None
 
@@ -138,19 +142,7 @@ maxpool_gather = register(MaxPoolGather)
 maxpool_scatter = register(MaxPoolScatter)
 maxpool_indices = register(MaxPoolIndices)
 meanpool, meanpool_transpose = register_transposes(MeanPool, MeanPoolTranspose)
-
-
-class EagerMaxPool(MaxPool):
-    """For a plain eager tensor, where a second trip through the op's checks would show."""
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        direct = not torch.is_grad_enabled() and is_plain_eager(cotangents)
-        scatter = kernels.maxpool_scatter if direct else maxpool_scatter
-        return scatter(cotangents[0], *ctx.saved_tensors, *ctx.options), None, None
-
-
-_record_maxpool = eager_apply(EagerMaxPool)
+_record_maxpool = eager_apply(MaxPool, first_result=True)
 
 
 def maxpool_values(x: Tensor, window: Window, channels_last: bool) -> Tensor:
@@ -158,5 +150,5 @@ def maxpool_values(x: Tensor, window: Window, channels_last: bool) -> Tensor:
     if not is_plain_eager((x,)) or profiler_enabled():
         return maxpool(x, window, channels_last)[0]
     if x.requires_grad and torch.is_grad_enabled():
-        return _record_maxpool(x, window, channels_last)[0]
+        return _record_maxpool(x, window, channels_last)
     return kernels.maxpool_without_winners(x, window, channels_last)

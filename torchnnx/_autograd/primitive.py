@@ -59,6 +59,9 @@ class Primitive(torch.autograd.Function):
     kernel: ClassVar[Any]
     allocate: ClassVar[Any]  # the kernel's results, left empty: the fake kernel
     follows_autocast: ClassVar[bool] = False
+    # Optional: `backward` in kernels, with an entry for every argument, for plain eager tensors in
+    # a pass that nothing records. It returns None to decline.
+    plain_backward: ClassVar[Any] = None
 
     @staticmethod
     def save(ctx: Any, result: Any, *args: Any) -> Sequence[Tensor | None]:
@@ -76,10 +79,21 @@ def primals(ctx: Any) -> list[Any]:
     return [None if t is None else internals.unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
 
 
-def _function(rules: type[Primitive], base: type, forward: Callable[..., Any]) -> Any:
+def _function(
+    rules: type[Primitive], base: type, forward: Callable[..., Any], plain_backward: Any = None
+) -> Any:
     """A subclass of `base` that has this `forward`, and the derivatives in `rules`."""
 
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
+        if (
+            plain_backward is not None
+            and cotangents[0] is not None
+            and not (torch.is_grad_enabled() or ctx.zero_notes)
+            and is_plain_eager(cotangents)
+            and not profiler_enabled()
+            and (plain := plain_backward(ctx, *cotangents)) is not None
+        ):
+            return plain
         gradients: Sequence[Tensor | None]
         if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
             gradients = pruning.keep_promise(ctx)
@@ -106,18 +120,22 @@ def _function(rules: type[Primitive], base: type, forward: Callable[..., Any]) -
     return function
 
 
-def eager_apply(rules: type[Primitive]) -> Callable[..., Any]:
-    """Runs the kernel and records it for backward, past the dispatcher."""
+def eager_apply(rules: type[Primitive], first_result: bool = False) -> Callable[..., Any]:
+    """Runs the kernel and records it for backward, past the dispatcher.
+
+    With `first_result`, the kernel's other results are only saved.
+    """
     kernel, save = rules.kernel, rules.save
 
     def forward(ctx: Any, *args: Any) -> Any:
         result = kernel(*args)
         # On small tensors, the methods that set these two cost as much as the kernel.
         ctx.materialize_grads, ctx.to_save = False, tuple(save(ctx, result, *args))
-        return result
+        return result[0] if first_result else result
 
     # Function.apply only adds the handling of transforms to its base class's.
-    return super(torch.autograd.Function, _function(rules, rules, forward)).apply
+    function = _function(rules, torch.autograd.Function, forward, rules.plain_backward)
+    return super(torch.autograd.Function, function).apply
 
 
 def _autograd_kernel(rules: type[Primitive], op: Any) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchnnx._kernels import binaries, composed, cuda
 
 cpu: Any = binaries.load_cpu()
+signature = cpu.signature
 
 if _isa := os.environ.get("TORCHNNX_ISA"):
     if _isa not in cpu.supported_isas():

@@ -22,11 +22,13 @@ def _dense(tensor: Tensor | None, channels_last: bool) -> Any:
 
 
 def allocate_output(like: Tensor, window: Window, last: bool) -> Tensor:
-    return empty(like, (*like.shape[:2], *window[OUTPUT]), last)
+    shape = like.shape
+    return empty(like, (shape[0], shape[1], *window[OUTPUT]), last)
 
 
 def allocate_input(like: Tensor, window: Window, last: bool) -> Tensor:
-    return empty(like, (*like.shape[:2], *window[INPUT]), last)
+    shape = like.shape
+    return empty(like, (shape[0], shape[1], *window[INPUT]), last)
 
 
 def allocate_maxpool(x: Tensor, window: Window, last: bool) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,42 @@
+"""Checks that run once for each kind of call: on small tensors they take longer than the kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torch.compiler import is_dynamo_compiling
+
+from torchnnx._autograd.internals import autocast_enabled, transforms_active
+from torchnnx._kernels.backend import signature
+
+Check = TypeVar("Check", bound=Callable[..., Any])
+
+_MOST_KINDS = 4096
+
+
+def remembered(tensors: int) -> Callable[[Check], Check]:
+    """For a function whose first arguments are so many optional tensors, and whose result holds
+    none of them and depends only on their dtypes, devices, shapes and strides, and on the rest.
+    """
+
+    def decorate(check: Check) -> Check:
+        results: dict[bytes | None, Any] = {}
+
+        @functools.wraps(check)
+        def recall(*args: Any) -> Any:
+            # Autocast relaxes the checks, and a transform's tensors have no signature.
+            if is_dynamo_compiling() or autocast_enabled() or transforms_active():
+                return check(*args)
+            key = signature(args, tensors)
+            result = results.get(key)
+            if result is None:
+                result = check(*args)
+                if len(results) >= _MOST_KINDS:
+                    results.clear()
+                if key is not None:
+                    results[key] = result
+            return result
+
+        return cast(Check, recall)
+
+    return decorate
