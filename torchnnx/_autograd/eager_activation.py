@@ -29,7 +29,7 @@ class Activate(Primitive):
 
     @staticmethod
     def plain_backward(ctx: Any, cotangent: Tensor) -> Any:
-        return kernels.activate(*ctx.saved_tensors, ctx.spec, cotangent), None
+        return kernels.activate(ctx.saved_tensors[0], ctx.spec, cotangent), None
 
 
 class ActivateInPlace(Activate):
