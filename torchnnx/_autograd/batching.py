@@ -5,17 +5,25 @@ from torch import Tensor
 
 def mapped_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     """The mapped axis in front; a tensor that has none is repeated without a copy."""
-    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+    if dim is None:
+        return tensor.expand(size, *tensor.shape)
+    return tensor if dim == 0 else tensor.movedim(dim, 0)
 
 
 def fold(tensor: Tensor, dim: int | None, size: int, axis: int, groups: int = 1) -> Tensor:
     """Merges the mapped axis into `axis`, which becomes (groups, mapped, rest)."""
+    if groups == 1 and dim == axis:
+        return tensor.flatten(axis, axis + 1)
     tensor = mapped_first(tensor, dim, size)
+    if groups == 1:
+        return tensor.movedim(0, axis).flatten(axis, axis + 1)
     tensor = tensor.unflatten(axis + 1, (groups, tensor.shape[axis + 1] // groups))
     return tensor.movedim(0, axis + 1).flatten(axis, axis + 2)
 
 
 def unfold(tensor: Tensor, size: int, axis: int, groups: int = 1) -> tuple[Tensor, int]:
     """Undoes `fold`; returns the tensor and its mapped axis."""
+    if groups == 1:
+        return tensor.unflatten(axis, (size, tensor.shape[axis] // size)), axis
     tensor = tensor.unflatten(axis, (groups, size, tensor.shape[axis] // (groups * size)))
     return tensor.movedim(axis + 1, axis).flatten(axis + 1, axis + 2), axis

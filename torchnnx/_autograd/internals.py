@@ -51,6 +51,12 @@ _function_mode_at = _private("_C._get_function_stack_at")
 _keys_of = _private("_C._dispatch_keys")
 _thread_keys = _private("_C._dispatch_tls_local_include_set")
 _transform_level = _private("_C._functorch.maybe_current_level")
+_innermost_transform = _private("_C._functorch.peek_interpreter_stack")
+_as_vmap = _private("_C._functorch.CVmapInterpreterPtr")
+_unwrap_batched = _private("_C._functorch._unwrap_batched")
+_wrap_batched = _private("_C._functorch._add_batch_dim")
+_without_keys = _private("_C._ExcludeDispatchKeyGuard")
+_BATCHED = _private("_C.DispatchKeySet")(_private("_C.DispatchKey.FuncTorchBatched"))
 _saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
 _any_global_hook = _private("nn.modules.module._has_any_global_hook")
 _NO_FUNCTION_HANDLER = _private("_C._disabled_torch_function_impl")
@@ -95,6 +101,36 @@ def is_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
         ):
             return False
     return True
+
+
+def has_tangent(tensors: Sequence[Tensor | None]) -> bool:
+    return any(tensor is not None and unpack_dual(tensor, 0)[1] is not None for tensor in tensors)
+
+
+def vmap_kernel(op: Any, rule: Callable[..., Any], tensor_count: int) -> Callable[..., Any]:
+    """Unwraps an op's tensors for its vmap rule, and wraps the results.
+
+    `torch.library.register_vmap` does the same through pytrees, which is slow.
+    """
+
+    def kernel(*args: Any) -> Any:
+        transform = _innermost_transform()  # `_as_vmap` points into it, and does not keep it alive
+        level, size, tensors = (
+            transform.level(),
+            _as_vmap(transform).batchSize(),
+            args[:tensor_count],
+        )
+        pairs = [(None, None) if t is None else _unwrap_batched(t, level) for t in tensors]
+        tensors, dims = zip(*pairs, strict=True)
+        with _without_keys(_BATCHED):
+            if dims.count(None) == tensor_count:
+                return op(*args)
+            result, dim = rule(size, dims, *tensors, *args[tensor_count:])
+        if isinstance(result, Tensor):
+            return _wrap_batched(result, dim, level)
+        return tuple(_wrap_batched(*pair, level) for pair in zip(result, dim, strict=True))
+
+    return kernel
 
 
 def may_be_differentiated() -> bool:

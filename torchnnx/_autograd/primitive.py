@@ -138,7 +138,9 @@ def eager_apply(rules: type[Primitive], first_result: bool = False) -> Callable[
     return super(torch.autograd.Function, function).apply
 
 
-def _autograd_kernel(rules: type[Primitive], op: Any) -> Callable[..., Any]:
+def _autograd_kernel(
+    rules: type[Primitive], op: Any, tensor_count: int, direct_apply: Callable[..., Any]
+) -> Callable[..., Any]:
     def forward(ctx: Any, *args_and_modes: Any) -> Any:
         *args, (grad_mode, forward_mode) = args_and_modes
         # `apply` turns both modes off, which would hide this call from outer transforms.
@@ -159,10 +161,15 @@ def _autograd_kernel(rules: type[Primitive], op: Any) -> Callable[..., Any]:
 
     def kernel(*args: Any) -> Any:
         modes = (torch.is_grad_enabled(), internals.forward_grad_enabled())
-        if not internals.transforms_active():
-            return ordinary.apply(*args, modes)
-        with internals.single_level_functions():
-            return single_level.apply(*args, modes)
+        if internals.transforms_active():
+            with internals.single_level_functions():
+                return single_level.apply(*args, modes)
+        # Below a transform or autocast, the tensors are often plain. A compiled graph can make
+        # dual tensors without the level that `is_plain_eager` looks for.
+        tensors = args[:tensor_count]
+        if is_plain_eager(tensors) and not internals.has_tangent(tensors):
+            return direct_apply(*args) if records_gradient(tensors) else rules.kernel(*args)
+        return ordinary.apply(*args, modes)
 
     return kernel
 
@@ -185,14 +192,13 @@ def register(rules: type[Primitive]) -> Callable[..., Any]:
     op = getattr(torch.ops.torchnnx, name).default
     tensor_count = internals.count_tensor_arguments(op)
     kernel, direct_apply, casts = rules.kernel, eager_apply(rules), rules.follows_autocast
-
-    def vmap_kernel(info: Any, dims: Sequence[Any], *args: Any) -> Any:
-        return rules.batch(info.batch_size, dims[:tensor_count], *args)
-
-    LIBRARY.impl(name, hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
-    LIBRARY.impl(name, hidden_from_dynamo(_autograd_kernel(rules, op)), "Autograd")
+    for key, implementation in (
+        ("CompositeExplicitAutograd", kernel),
+        ("Autograd", _autograd_kernel(rules, op, tensor_count, direct_apply)),
+        ("FuncTorchBatched", internals.vmap_kernel(op, rules.batch, tensor_count)),
+    ):
+        LIBRARY.impl(name, hidden_from_dynamo(implementation), key)
     torch.library.register_fake(op, rules.allocate, lib=LIBRARY)
-    torch.library.register_vmap(op, vmap_kernel, lib=LIBRARY)
     if casts:
         for device_type in ("cpu", "cuda", "mps", "xpu"):
             cast_and_call = functools.partial(_autocast_kernel, op, device_type)
