@@ -59,7 +59,9 @@ struct Schedule {
         cycles(c.result.numel() * (1.0 * inputs * taps / c.phase_count() + 8) / L +
                c.weight.numel()),
         threads(cpu::useful_threads(context, c.result.numel(), cycles)) {
-    while (threads > 1 && tasks() < 4 * threads && output_block > 2 * panel && !diagonal)
+    // A task with several groups has all their outputs, which are then one range of channels.
+    while (threads > 1 && tasks() < 4 * threads && output_block > 2 * panel && !diagonal &&
+           group_block == 1)
       output_block = round_up(ceil_div<int64_t>(output_block, 2), panel);
     for (int64_t i = 0; i < c.phase_count(); ++i) chains.push_back(make_chain(c.phase(i)));
     const std::vector<int64_t>& order = chains[0].taps;
