@@ -67,4 +67,19 @@ TORCHNNX_INLINE void transpose(V (&rows)[N]) {
   swap_blocks<kGroup>(rows);
 }
 
+// Lane i is the sum of the lanes of rows[i], added in pairs.
+template <class V, int N>
+TORCHNNX_INLINE V totals_of(const V (&rows)[N]) {
+  if constexpr (N == 1) {
+    return rows[0];
+  } else {
+    V halved[N / 2];
+    TORCHNNX_UNROLL
+    for (int i = 0; i < N; i += 2)
+      halved[i / 2] =
+          shuffle<Unzip<0>>(rows[i], rows[i + 1]) + shuffle<Unzip<1>>(rows[i], rows[i + 1]);
+    return totals_of(halved);
+  }
+}
+
 }  // namespace torchnnx::TORCHNNX_ISA

@@ -11,7 +11,8 @@ struct Axis {
   int64_t size = 1, from = 0, to = 0;
 };
 
-// Shuffles are cheap inside a group of 16 bytes, so transposes are built from such groups.
+// Shuffles are cheap inside a group of 16 bytes, so transposes are built from such groups,
+// unless a vector is a whole cache line.
 template <class T>
 constexpr int kGroup = 16 / sizeof(Accumulator<T>);
 template <class T>
@@ -42,33 +43,30 @@ void copy_rows(const From* from, To* to, Axis a, Axis b) {
   }
 }
 
-// N source rows of one group each become one group's worth of rows of N elements.
-template <int N, int Step, class From, class To>
+// N source rows of G elements each become G rows of N elements. N is G or twice that.
+template <int N, int G, int Step, class From, class To>
 TORCHNNX_INLINE void transpose_block(const From* from, int64_t from_row, To* to, int64_t to_row) {
-  constexpr int G = kGroup<From>;
   Vec<Accumulator<From>, N> v[G];
   TORCHNNX_UNROLL
-  for (int r = 0; r < G; ++r) {
+  for (int r = 0; r < G; ++r, from += from_row) {
     if constexpr (N == G)
-      v[r] = load_spaced<G, Step>(from + r * from_row);
+      v[r] = load_spaced<G, Step>(from);
     else
-      v[r] = join(load_spaced<G, Step>(from + r * from_row),
-                  load_spaced<G, Step>(from + (r + G) * from_row));
+      v[r] = join(load_spaced<G, Step>(from), load_spaced<G, Step>(from + G * from_row));
   }
-  transpose_groups<G>(v);
+  transpose(v);
   TORCHNNX_UNROLL
-  for (int r = 0; r < G; ++r) store(to + r * to_row, v[r]);
+  for (int r = 0; r < G; ++r, to += to_row) store(to, v[r]);
 }
 
 // The destination runs along a, the source along b. The tensor's side is walked in order, a few
 // rows at a time, for the prefetcher; the buffer is in cache anyway.
-template <int N, int Step, bool Reading, class From, class To>
-void transpose(const From* from, To* to, Axis a, Axis b) {
-  constexpr int G = kGroup<From>;
+template <int N, int G, int Step, bool Reading, class From, class To>
+void transpose_plane(const From* from, To* to, Axis a, Axis b) {
   const auto block = [&](int64_t i, int64_t j) __attribute__((always_inline)) {
     i = std::min(i, a.size - N);
     j = std::min(j, b.size - G);
-    transpose_block<N, Step>(from + i * a.from + j * Step, a.from, to + i + j * b.to, b.to);
+    transpose_block<N, G, Step>(from + i * a.from + j * Step, a.from, to + i + j * b.to, b.to);
   };
   if constexpr (Reading) {
     for (int64_t i = 0; i < a.size; i += N)
@@ -82,17 +80,19 @@ void transpose(const From* from, To* to, Axis a, Axis b) {
 template <class From, class To>
 using PlaneCopy = void (*)(const From*, To*, Axis, Axis);
 
-template <int Step, class From, class To>
+// These two take the widest vectors that `size` fills.
+template <int Step, class From, class To, int N = kLanes<Accumulator<From>>>
 PlaneCopy<From, To> row_copy(int64_t size) {
-  constexpr int kWide = kLanes<Accumulator<From>>;
-  return size >= kWide ? copy_rows<kWide, Step, From, To> : copy_rows<kGroup<From>, Step, From, To>;
+  if constexpr (N > kGroup<From>)
+    if (size < N) return row_copy<Step, From, To, N / 2>(size);
+  return copy_rows<N, Step, From, To>;
 }
 
-template <int Step, bool Reading, class From, class To>
+template <int Step, bool Reading, class From, class To, int N = kTransposeWidth<From>>
 PlaneCopy<From, To> transposing_copy(int64_t size) {
-  constexpr int kWide = kTransposeWidth<From>;
-  return size >= kWide ? transpose<kWide, Step, Reading, From, To>
-                       : transpose<kGroup<From>, Step, Reading, From, To>;
+  if constexpr (N > kGroup<From>)
+    if (size < N) return transposing_copy<Step, Reading, From, To, N / 2>(size);
+  return transpose_plane<N, kGroup<From>, Step, Reading, From, To>;
 }
 
 // Picks the copy for the first two axes, and moves the pair that suits it there.
@@ -111,6 +111,9 @@ PlaneCopy<From, To> choose(Axis (&axes)[2 + kAxes]) {
       std::rotate(axes + 1, other, other + 1);
       if constexpr (Reading)
         if (axes[1].from == 2) return transposing_copy<2, Reading, From, To>(inner.size);
+      if constexpr (constexpr int L = kLanes<Accumulator<From>>; kVectorBytes == 64)
+        if (inner.size >= L && axes[1].size >= L)
+          return transpose_plane<L, L, 1, Reading, From, To>;
       return transposing_copy<1, Reading, From, To>(inner.size);
     }
   }
@@ -173,6 +176,23 @@ void write_box(const View& tensor, int64_t offset, const A* buffer, const Box& b
     if constexpr (std::is_same_v<Accumulator<T>, A>)
       copy<false>(buffer, tensor.as<T>() + offset, box);
   });
+}
+
+void look_ahead(Lookahead& lookahead, const View& tensor, const Tile& pixels, Range channels) {
+  const Box box = box_of(tensor, pixels.size, channels.count, strides_of(tensor), tensor.stride[1]);
+  const int64_t bytes = size_of(tensor.dtype);
+  Axis axes[2 + kAxes];
+  if (!simplify(box, false, axes) || axes[0].to != 1 || axes[0].size * bytes < 64) return;
+  const auto& [a, b, c, d, e] = axes;
+  const char* const corner =
+      tensor.as<char>() + offset_of(tensor, pixels.origin, channels.first) * bytes;
+  for (int64_t l = 0; l < e.size; ++l)
+    for (int64_t k = 0; k < d.size; ++k)
+      for (int64_t j = 0; j < c.size; ++j)
+        for (int64_t i = 0; i < b.size; ++i)
+          lookahead.add(reinterpret_cast<std::uintptr_t>(corner) +
+                            (l * e.to + k * d.to + j * c.to + i * b.to) * bytes,
+                        a.size * bytes);
 }
 
 template void read_box(const View&, int64_t, float*, const Box&);

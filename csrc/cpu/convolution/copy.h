@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cpu/convolution/plan.h"
+#include "cpu/lookahead.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 
@@ -36,5 +37,9 @@ template <class A>
 void read_box(const View& tensor, int64_t offset, A* buffer, const Box& box);
 template <class A>
 void write_box(const View& tensor, int64_t offset, const A* buffer, const Box& box);
+
+// Adds the memory of some pixels and channels to what is fetched early, if it has whole cache
+// lines.
+void look_ahead(Lookahead& lookahead, const View& tensor, const Tile& pixels, Range channels);
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution

@@ -14,6 +14,8 @@ class Worker {
 
   void run(int64_t index) {
     const Task task = s.task(index);
+    lookahead_.restart();
+    if (s.waits_for_memory && index + 1 < s.tasks()) look_ahead_to(s.task(index + 1), task);
     const Tile covered = c.covered_by(task.tile);
     if (covered.size != listed_for_) list_rows(covered.size);
     const Range channels = s.result_channels(task);
@@ -39,6 +41,16 @@ class Worker {
     int64_t end;
     Slide slide;
   };
+
+  void look_ahead_to(const Task& next, const Task& current) {
+    const Range first = s.source_channels(next, 0);
+    if (next.tile.origin != current.tile.origin ||
+        first.first != s.source_channels(current, 0).first)
+      look_ahead(lookahead_, c.source, source_of(c.plan, next.tile),
+                 {first.first, s.chunks > 1 ? s.inputs : first.count});
+    if (s.slides)
+      look_ahead(lookahead_, c.result, c.covered_by(next.tile), s.result_channels(next));
+  }
 
   void list_rows(const Point& covered) {
     listed_for_ = covered;
@@ -81,7 +93,7 @@ class Worker {
       const int64_t output = outputs.first + done, width = s.panel_width(output);
       if (!shared_packed_) s.pack(group, output, input, packed_.data(), spare_.data());
       Product<A> p;
-
+      p.lookahead = lookahead_.is_idle() ? nullptr : &lookahead_;
       p.table = staged + (s.diagonal ? done : 0);
       p.panel =
           shared_packed_ ? shared_packed_ + s.packed_offset(group, output, input) : packed_.data();
@@ -117,6 +129,7 @@ class Worker {
   cpu::Scratch<A> packed_{shared_packed_ ? 0 : s.chunk * s.taps * s.panel};
   cpu::Scratch<A> spare_{shared_packed_ ? 0 : s.spare_elements()};
 
+  Lookahead lookahead_;
   Point listed_for_{};
   bool in_place_ = false, sliding_ = false;
   int64_t sum_channel_stride_ = 0;

@@ -3,9 +3,17 @@
 #include "cpu/convolution/lanes.h"
 #include "cpu/convolution/product.h"
 #include "cpu/convolution/slabs.h"
+#include "cpu/transpose.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
+
+// Whether some tap reads what another reads one position later.
+bool has_series(const AxisPlan& axis) {
+  const int64_t count = axis.taps.size();
+  return count > 1 && axis.step % (axis.taps[1].offset - axis.taps[0].offset) == 0 &&
+         axis.taps.back().offset - axis.taps[0].offset >= axis.step;
+}
 
 template <class A>
 struct Schedule {
@@ -22,14 +30,23 @@ struct Schedule {
                     : planar ? Form::vector_by_vector
                              : Form::scalar_by_vector;
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
-  const int64_t panel = column * panel_columns(form, ceil_div(outputs, column));
+  const bool slides =
+      ((diagonal && taps > 9) || (planar && outputs == 1)) && y.size[3] >= 3 && has_series(plan[1]);
+  const int64_t panel = column * (slides ? ceil_div(outputs, column)
+                                         : panel_columns(form, ceil_div(outputs, column)));
+  const bool waits_for_memory = looks_ahead(lanes, x);
 
   const int64_t input_block =
       even_part(inputs, std::max<int64_t>(std::min<int64_t>(planar ? 16 : 256, 576 / taps), 1),
                 taps <= 36    ? 16
                 : taps <= 144 ? 4
                               : 1);
-  const int64_t output_block = even_part(outputs, planar ? 16 : taps > 576 ? 1 : 128, panel);
+  const int64_t output_block = even_part(outputs,
+                                         planar                 ? 16
+                                         : taps > 576           ? 1
+                                         : diagonal && taps > 9 ? 32
+                                                                : 128,
+                                         slides ? column : panel);
   const int64_t group_block = group_block_size();
   const int64_t staged_channels = diagonal ? output_block : group_block * input_block;
   const int64_t y_block = (group_block - 1) * outputs + round_up(output_block, column);
@@ -64,6 +81,7 @@ struct Schedule {
   // The tile's part of a panel, and of a block of rows, share the L1 cache.
   int64_t tile_positions() const {
     if (planar) return std::min<int64_t>(4096, 16384 / y_block);
+    if (slides) return 1024;
     return lanes == Lanes::channels && runs_along_channels(x) &&
                    arrangement() != Arrangement::planar
                ? 128
@@ -88,15 +106,24 @@ class Worker {
     if (s.outputs % s.column || s.planar) std::fill_n(y_tile_.data(), y_elements(), A{});
   }
 
-  void sum_slab(const Block& b, Range tiles, A* sums) {
+  void sum_slab(const Slab& slab, const Slab& next, A* sums) {
+    const auto& [b, tiles] = slab;
     if (b.inputs.count * s.taps != static_cast<int64_t>(rows_.size())) list_rows(b.inputs.count);
-    std::fill_n(sums, s.blocks.elements(), A{});
+    // A whole block's first products set every sum.
+    const bool starts = !s.planar && !s.slides && b.groups.count == s.group_block &&
+                        b.inputs.count == s.input_block && b.outputs.count == s.output_block;
+    if (!starts && !s.planar) std::fill_n(sums, s.blocks.elements(), A{});
     if (s.planar) std::fill_n(lane_sums_.data(), 2 * s.blocks.elements() * L, A{});
     for (int64_t index = tiles.first; index < tiles.first + tiles.count; ++index) {
       const Tile tile = s.tiling[index];
+      lookahead_.restart();
+      if (s.waits_for_memory && index + 1 < tiles.first + tiles.count)
+        look_ahead_to(b, s.tiling[index + 1]);
+      else if (s.waits_for_memory && next.tiles.count > 0)
+        look_ahead_to(next.block, s.tiling[next.tiles.first]);
       const A* staged = stage_.load(tile, s.x_channels(b));
       if (!s.planar) {
-        add_part(b, tile, staged, 0, sums);
+        add_part(b, tile, staged, 0, sums, starts && index == tiles.first);
         continue;
       }
       // The vector that ends a row has junk in its last lanes, so it gets sums of its own.
@@ -118,16 +145,26 @@ class Worker {
     return s.planar ? s.y_block * y_pitch_ : volume(s.tiling.size) * y_pitch_;
   }
 
+  void look_ahead_to(const Block& b, const Tile& tile) {
+    look_ahead(lookahead_, s.x, source_of(s.plan, tile), s.x_channels(b));
+    look_ahead(lookahead_, s.y, tile, s.y_channels(b));
+  }
+
   // Neighbouring rows read neighbouring elements of the stage.
   void list_rows(int64_t inputs) {
     rows_.clear();
     sum_rows_.clear();
+    runs_.clear();
     const auto add = [&](int64_t input, const StagedTap& tap) {
       rows_.push_back(input * s.layout.channel_stride + tap.offset);
       sum_rows_.push_back((input * s.taps + tap.index) * s.blocks.pitch * sum_lanes_);
     };
     const std::vector<StagedTap> taps = s.layout.taps(PerAxis{}, s.weight);
-    if (s.layout.arrangement == Arrangement::channels_last) {
+    if (s.slides) {
+      for (int64_t input = 0; input < inputs; ++input)
+        for (const StagedTap& tap : s.layout.taps_down_columns({}, s.weight, kLongestRun, runs_))
+          add(input, tap);
+    } else if (s.layout.arrangement == Arrangement::channels_last) {
       for (const StagedTap& tap : taps)
         for (int64_t input = 0; input < inputs; ++input) add(input, tap);
     } else {
@@ -136,17 +173,21 @@ class Worker {
     }
   }
 
-  void add_part(const Block& b, const Tile& tile, const A* staged, int part, A* sums) {
+  void add_part(const Block& b, const Tile& tile, const A* staged, int part, A* sums,
+                bool starts = false) {
     Point size = tile.size, strides = s.layout.strides;
     if (s.planar) size[3] = ceil_div(size[3], L), strides[3] = L;
-    if (size != listed_for_[part]) {
-      listed_for_[part] = size;
-      depth_[part].clear();
-      append_offsets(depth_[part], 0, size, strides);
-    }
-
     const int64_t step = s.planar ? L : y_pitch_, channel_stride = s.planar ? y_pitch_ : 1;
     Point to = dense_strides(size, step);
+    if (size != listed_for_[part]) {
+      listed_for_[part] = size;
+      const Point terms = {size[0], size[1], s.slides ? 1 : size[2], size[3]};
+      depth_[part].clear();
+      y_tops_[part].clear();
+      append_offsets(depth_[part], 0, terms, strides);
+      if (s.slides) append_offsets(y_tops_[part], 0, terms, to);
+    }
+
     if (s.planar) to[3] = 1;
     const Range channels = s.y_channels(b);
     read_box(s.y, offset_of(s.y, tile.origin, channels.first), y_tile_.data(),
@@ -156,30 +197,39 @@ class Worker {
     p.rows = rows_.data();
     p.row_count = b.inputs.count * s.taps;
     p.depth = depth_[part].data();
-    p.depth_count = volume(size);
-    p.panel_step = step;
+    p.depth_count = depth_[part].size();
+    p.panel_step = s.slides ? to[2] : step;
+    p.lookahead = lookahead_.is_idle() ? nullptr : &lookahead_;
     p.panel_column_step = channel_stride;
     p.result_rows = sum_rows_.data();
-    p.start = nullptr;
+    p.start = starts ? kZeros<A> : nullptr;
     for (int64_t g = 0; g < b.groups.count; ++g)
       for (int64_t done = 0; done < b.outputs.count; done += s.panel) {
         p.table = staged + (s.diagonal ? done : g * s.inputs * s.layout.channel_stride);
         p.panel = y_tile_.data() + (g * s.outputs + done) * channel_stride;
         p.columns = static_cast<int>(ceil_div(std::min(s.panel, b.outputs.count - done), s.column));
         p.result = sums + (g * s.input_block * s.taps * s.blocks.pitch + done) * sum_lanes_;
-        multiply(s.form, p);
+        if (s.slides)
+          sum_sliding(p, {runs_.data(), size[2], strides[2], 0}, y_tops_[part].data());
+        else
+          multiply(s.form, p);
       }
   }
 
   void add_lanes(A* sums) const {
     const Mask<Vec<A>> in_row = iota<Vec<A>>() < static_cast<A>(s.y.size[4] % L);
     const A *body = lane_sums_.data(), *end = body + s.blocks.elements() * L;
-    for (int64_t i = 0; i < s.blocks.elements(); ++i) {
-      Vec<A> lanes = load(body + i * L) + (in_row ? load(end + i * L) : Vec<A>{});
+    const int64_t count = s.blocks.elements();
+    for (int64_t first = 0; first < count; first += L) {
+      Vec<A> lanes[L];
       TORCHNNX_UNROLL
-      for (int width = L; width > 1; width /= 2)
-        lanes = shuffle<Unzip<0>>(lanes, lanes) + shuffle<Unzip<1>>(lanes, lanes);
-      sums[i] = lanes[0];
+      for (int i = 0; i < L; ++i) {
+        const int64_t at = std::min(first + i, count - 1) * L;
+        lanes[i] = load(body + at) + (in_row ? load(end + at) : Vec<A>{});
+      }
+      const Vec<A> totals = totals_of(lanes);
+      first + L <= count ? store(sums + first, totals)
+                         : store_first(sums + first, totals, count - first);
     }
   }
 
@@ -191,7 +241,9 @@ class Worker {
   Stage<A> stage_{s.layout};
 
   cpu::Scratch<A> y_tile_{y_elements()}, lane_sums_{s.planar ? 2 * s.blocks.elements() * L : 0};
-  std::vector<int64_t> rows_, sum_rows_, depth_[2];
+  std::vector<int64_t> rows_, sum_rows_, depth_[2], y_tops_[2];
+  std::vector<std::uint8_t> runs_;
+  Lookahead lookahead_;
   Point listed_for_[2] = {};
 };
 
@@ -200,7 +252,8 @@ class Worker {
 template <class A>
 void filter_gradient(const Context& context, const Plan& plan, int64_t groups, const View& x,
                      const View& y, const View& weight, Algorithm algorithm) {
-  const Schedule<A> s{plan, groups, x, y, weight, choose_lanes(algorithm, plan, groups, x, y)};
+  const Schedule<A> s{plan, groups, x,
+                      y,    weight, choose_lanes(algorithm, plan, groups, x, y, true)};
   sum_in_slabs<A>(context, s.blocks, s.tiling, [&] { return Worker<A>(s); });
 }
 

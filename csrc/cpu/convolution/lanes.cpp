@@ -5,9 +5,10 @@
 namespace torchnnx::TORCHNNX_ISA::convolution {
 
 Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const View& source,
-                   const View& result) {
+                   const View& result, bool is_filter_gradient) {
   if (algorithm == Algorithm::im2col) return Lanes::channels;
   const int64_t lanes = source.dtype == DType::float64 ? kLanes<double> : kLanes<float>;
+  const int64_t transposed_lanes = source.dtype == DType::float64 ? 4 : 8;  // more gain little
   const int64_t inputs = source.channels() / groups, outputs = result.channels() / groups;
   // Wide groups fill the GEMM's lanes, and only the GEMM is blocked for them.
   if (algorithm == Algorithm::automatic && outputs >= lanes && inputs >= 8) return Lanes::channels;
@@ -22,7 +23,8 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
     const auto move = [&](const View& view) {
       const bool transposes = view.channels() > 1 && runs_along_channels(view) != along_channels;
       if (channels_moved < 4 && (transposes || along_channels)) return 1.0;
-      return (transposes ? 3.0 : 1.0) / lanes + (along_channels && !transposes ? 0 : 2.0 / width);
+      return (transposes ? 3.0 / std::min(lanes, transposed_lanes) : 1.0 / lanes) +
+             (along_channels && !transposes ? 0 : 2.0 / width);
     };
     return source_elements * move(source) + outputs * move(result);
   };
@@ -32,8 +34,10 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
 
   const double pixel_vectors = 1.0 * outputs * ceil_div(width, lanes) / width;
   Lanes best = Lanes::pixels;
-  double least = products(pixel_vectors, outputs == 1 && plan[1].taps.size() == 1 ? 0.75 : 0.58) +
-                 moves(false, result.channels());
+  // Unless the product slides, a filter gradient loads whole vectors of both operands.
+  const bool reuses_loads = outputs == 1 ? plan[1].taps.size() > 1 : !is_filter_gradient;
+  double least =
+      products(pixel_vectors, reuses_loads ? 0.58 : 0.78) + moves(false, result.channels());
   const auto consider = [&](Lanes choice, double cycles) {
     if (cycles < least) best = choice, least = cycles;
   };

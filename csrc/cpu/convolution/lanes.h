@@ -19,7 +19,15 @@ inline bool runs_along_channels(const View& view) {
 // The cheapest choice that `algorithm` allows, by a count of multiply-adds, idle lanes and
 // transposed elements. `result` is the tensor that the plan's positions index.
 Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const View& source,
-                   const View& result);
+                   const View& result, bool is_filter_gradient = false);
+
+// Whether a tile's products should fetch the source of the next. Planes are staged in bursts too
+// short for the processor's prefetcher; for the rest, it pays only beyond the caches.
+inline bool looks_ahead(Lanes lanes, const View& source) {
+  const int64_t bytes = source.numel() * size_of(source.dtype);
+  return lanes == Lanes::pixels ? bytes > (1 << 20)
+                                : lanes == Lanes::channels && bytes > (12 << 20);
+}
 
 // How to stage `channels` channels of the source at a time.
 Arrangement arrangement_for(Lanes lanes, const View& source, int64_t channels);

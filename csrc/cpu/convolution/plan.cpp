@@ -64,6 +64,18 @@ void append_offsets(std::vector<int64_t>& offsets, int64_t origin, const Point& 
       }
 }
 
+Tile source_of(const Plan& plan, Tile tile) {
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const AxisPlan& along = plan[axis];
+    if (along.taps.empty()) return {};
+    int64_t &origin = tile.origin[1 + axis], &size = tile.size[1 + axis];
+    const int64_t end = (origin + size - 1) * along.step + along.taps.back().offset + 1;
+    origin = std::clamp<int64_t>(origin * along.step + along.taps.front().offset, 0, along.source);
+    size = std::min(end, along.source) - origin;
+  }
+  return tile;
+}
+
 Tiling::Tiling(int64_t batch, const Plan& plan, int64_t positions, const Point& multiples)
     : total{batch, plan[0].positions(), plan[1].positions(), plan[2].positions()} {
   int64_t room = std::max<int64_t>(positions, 1);

@@ -79,6 +79,9 @@ struct Tile {
   Point origin, size;
 };
 
+// The smallest box of the source that holds all that a tile of positions reads.
+Tile source_of(const Plan& plan, Tile tile);
+
 // A grid of tiles over the positions of a plan.
 struct Tiling {
   Point total, size, counts;

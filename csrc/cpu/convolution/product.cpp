@@ -59,6 +59,7 @@ void multiply_blocks(const Product<A>& p, int64_t first_row, int64_t blocks) {
   const int64_t* const depth_end = p.depth + p.depth_count;
 
   for (int64_t first = first_row; blocks > 0; --blocks, first += Rows) {
+    if (p.lookahead) p.lookahead->step();
     const A* rows[Rows];
     TORCHNNX_UNROLL
     for (int i = 0; i < Rows; ++i) rows[i] = p.table + p.rows[first + i];

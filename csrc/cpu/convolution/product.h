@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cpu/convolution/plan.h"
+#include "cpu/lookahead.h"
 #include "cpu/simd.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -47,6 +48,8 @@ struct Product {
   const int64_t* result_rows;
   int64_t result_column_step;  // for a panel of scalars; vectors follow each other
   const A* start;  // one value per column, shaped like the panel's; null adds to the result
+
+  Lookahead* lookahead = nullptr;
 };
 
 template <class A>
@@ -61,11 +64,16 @@ struct Slide {
   const std::uint8_t* runs;  // their lengths
   int64_t height, table_step, result_step;
 };
-constexpr int kLongestRun = 4;
+constexpr int kLongestRun = kRegisters > 16 ? 7 : 4;
 
 // For the diagonal form, or vector_by_scalar with one column.
 template <class A>
 void multiply_sliding(Form form, const Product<A>& product, const Slide& slide);
+
+// Its transpose, for the diagonal form: here the rows fall into runs, each term is the top of a
+// column, and the columns of the panel begin at `panel_tops`. It adds to the result.
+template <class A>
+void sum_sliding(const Product<A>& product, const Slide& slide, const int64_t* panel_tops);
 
 template <bool Broadcast, class A>
 TORCHNNX_INLINE Vec<A> operand(const A* from) {

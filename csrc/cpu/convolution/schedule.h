@@ -44,12 +44,17 @@ struct Schedule {
   const int64_t panel = panel_size();
   const int64_t chunk = chunk_size(), chunks = std::max<int64_t>(ceil_div(inputs, chunk), 1);
   const int64_t group_block = group_block_size();
-  int64_t output_block = even_part(outputs, planar ? 64 : diagonal ? 256 : 128, panel);
+  int64_t output_block = even_part(outputs,
+                                   planar     ? 64
+                                   : diagonal ? (taps <= 9 ? 256 : 32)
+                                              : 128,
+                                   panel);
   const int64_t staged_channels = diagonal ? output_block : group_block * chunk;
   const double cycles;
   const int threads;
   const Tiling tiling = make_tiling();
   const StageLayout layout{c.plan, c.source, tiling.size, staged_channels, arrangement()};
+  const bool waits_for_memory = looks_ahead(lanes, c.source);
   std::vector<Chain> chains;
   bool slides = false;
   bool natural_order;  // one chain with every tap, in the order of the weight
@@ -174,14 +179,8 @@ struct Schedule {
     std::vector<StagedTap> order;
     std::vector<std::uint8_t> runs;
     if (c.outputs() == 1 && c.plan[1].taps.size() > 1) {
-      const std::vector<Series> columns = layout.series(1, phase[1], kLongestRun);
-      for (const StagedTap& d : layout.taps(0, phase[0]))
-        for (const StagedTap& w : layout.taps(2, phase[2]))
-          for (const Series& series : columns) {
-            runs.push_back(static_cast<std::uint8_t>(series.size()));
-            for (const StagedTap& h : series) order.push_back(combine(d, h, w, c.weight));
-            slides |= lanes != Lanes::channels && series.size() > 1;
-          }
+      order = layout.taps_down_columns(phase, c.weight, kLongestRun, runs);
+      slides |= lanes != Lanes::channels && runs.size() < order.size();
     } else {
       order = layout.taps(phase, c.weight);
     }

@@ -14,6 +14,12 @@ struct Block {
   Range inputs, outputs, groups;
 };
 
+// A block over some tiles of positions.
+struct Slab {
+  Block block;
+  Range tiles;
+};
+
 // The weight cut into blocks. A block's sums are [group][input][tap][output], `pitch` to a tap.
 struct WeightBlocks {
   const View& weight;
@@ -55,7 +61,8 @@ inline int64_t slab_count(const WeightBlocks& blocks, const Tiling& tiling, int6
   return count;
 }
 
-// Each thread makes a worker, whose sum_slab(block, tiles, sums) sets all of a block's sums.
+// Each thread makes a worker, whose sum_slab(slab, next, sums) sets all of a block's sums. `next`
+// is the slab that will probably follow; it may have no tiles.
 template <class A, class MakeWorker>
 void sum_in_slabs(const Context& context, const WeightBlocks& blocks, const Tiling& tiling,
                   MakeWorker make_worker) {
@@ -66,17 +73,21 @@ void sum_in_slabs(const Context& context, const WeightBlocks& blocks, const Tili
   const double cycles =
       volume(tiling.total) * (weight.numel() + 8.0 * weight.size[0]) / L + weight.numel();
   const cpu::Scratch<A> partial(slabs == 1 ? 0 : slabs * slab_elements);
+  const auto slab_of = [&](int64_t task) {
+    const int64_t first = tiling.count() * (task / count) / slabs,
+                  end = tiling.count() * (task / count + 1) / slabs;
+    return Slab{blocks[task % count], {first, end - first}};
+  };
 
   cpu::parallel(context, slabs * count, cycles, [&](cpu::TaskQueue& queue) {
     auto worker = make_worker();
     const cpu::Scratch<A> own(slabs == 1 ? elements : 0);
     queue.for_each([&](int64_t task) {
-      const int64_t index = task % count, slab = task / count;
-      const int64_t first = tiling.count() * slab / slabs,
-                    end = tiling.count() * (slab + 1) / slabs;
-      A* const sums = slabs == 1 ? own.data() : &partial[slab * slab_elements + index * elements];
-      worker.sum_slab(blocks[index], {first, end - first}, sums);
-      if (slabs == 1) blocks.write(blocks[index], sums);
+      const Slab slab = slab_of(task);
+      A* const sums = slabs == 1 ? own.data()
+                                 : &partial[task / count * slab_elements + task % count * elements];
+      worker.sum_slab(slab, task + 1 < slabs * count ? slab_of(task + 1) : Slab{}, sums);
+      if (slabs == 1) blocks.write(slab.block, sums);
     });
   });
   if (slabs == 1) return;

@@ -1,12 +1,25 @@
 // The product for columns of results: one load of the table serves every tap of a run.
-#include <array>
-
 #include "cpu/convolution/product.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
 
-constexpr int kMostHeight = 10;
+constexpr int kMostHeight = kRegisters > 16 ? 16 : 10;
+
+// Calls body(length) with the length as a constant.
+template <int Length = kLongestRun, class Body>
+TORCHNNX_INLINE void with_length(int length, Body body) {
+  if (Length == 1 || length == Length) return body(std::integral_constant<int, Length>{});
+  if constexpr (Length > 1) with_length<Length - 1>(length, body);
+}
+
+template <class A>
+TORCHNNX_INLINE Vec<A> next_row(const A*& from, int64_t step) {
+  const Vec<A> value = in_register(load(from));
+  from += step;
+  asm("" : "+r"(from));  // one moving pointer, in place of an offset per row on the stack
+  return value;
+}
 
 template <int Length, bool ScalarPanel, class A, int Height>
 TORCHNNX_INLINE void add_run(Vec<A> (&sums)[Height], const A* table, int64_t table_step,
@@ -16,9 +29,7 @@ TORCHNNX_INLINE void add_run(Vec<A> (&sums)[Height], const A* table, int64_t tab
   for (int t = 0; t < Length; ++t) weights[t] = operand<ScalarPanel>(panel + t * panel_step);
   TORCHNNX_UNROLL
   for (int i = 0; i < Height + Length - 1; ++i) {
-    const Vec<A> value = in_register(load(table));
-    table += table_step;
-    asm("" : "+r"(table));  // one moving pointer, in place of an offset per row on the stack
+    const Vec<A> value = next_row(table, table_step);
     TORCHNNX_UNROLL
     for (int t = 0; t < Length; ++t)
       if (i - t >= 0 && i - t < Height) sums[i - t] = fma(value, weights[t], sums[i - t]);
@@ -26,7 +37,7 @@ TORCHNNX_INLINE void add_run(Vec<A> (&sums)[Height], const A* table, int64_t tab
 }
 
 template <class A, bool ScalarPanel, int Height>
-void slide_block(const Product<A>& p, const Slide& slide, int64_t top) {
+__attribute__((noinline)) void slide_block(const Product<A>& p, const Slide& slide, int64_t top) {
   const int64_t table_step = slide.table_step, panel_step = p.panel_step;
   const int64_t* const depth_end = p.depth + p.depth_count;
   for (int64_t row = 0; row < p.row_count; ++row)
@@ -38,16 +49,11 @@ void slide_block(const Product<A>& p, const Slide& slide, int64_t top) {
       for (int i = 0; i < Height; ++i) sums[i] = Vec<A>{};
       const std::uint8_t* run = slide.runs;
       for (const int64_t* depth = p.depth; depth != depth_end; ++run) {
+        if (p.lookahead) p.lookahead->step();
         const A* const first = table + *depth;
-        static_assert(kLongestRun == 4);
-        if (*run == 3)
-          add_run<3, ScalarPanel>(sums, first, table_step, panel, panel_step);
-        else if (*run == 4)
-          add_run<4, ScalarPanel>(sums, first, table_step, panel, panel_step);
-        else if (*run == 2)
-          add_run<2, ScalarPanel>(sums, first, table_step, panel, panel_step);
-        else
-          add_run<1, ScalarPanel>(sums, first, table_step, panel, panel_step);
+        with_length(*run, [&](auto length) __attribute__((always_inline)) {
+          add_run<length, ScalarPanel>(sums, first, table_step, panel, panel_step);
+        });
         depth += *run;
         panel += *run * panel_step;
       }
@@ -64,28 +70,79 @@ void slide_block(const Product<A>& p, const Slide& slide, int64_t top) {
     }
 }
 
-template <class A, bool ScalarPanel, int... Height>
-constexpr auto by_height(std::integer_sequence<int, Height...>) {
-  return std::array{slide_block<A, ScalarPanel, Height + 1>...};
+template <int Length, class A, int Height>
+TORCHNNX_INLINE void sum_run(const Vec<A> (&panel)[Height], const A* table, int64_t table_step,
+                             A* result, const int64_t* result_rows) {
+  Vec<A> sums[Length] = {};
+  TORCHNNX_UNROLL
+  for (int i = 0; i < Height + Length - 1; ++i) {
+    const Vec<A> value = next_row(table, table_step);
+    TORCHNNX_UNROLL
+    for (int t = 0; t < Length; ++t)
+      if (i - t >= 0 && i - t < Height) sums[t] = fma(value, panel[i - t], sums[t]);
+  }
+  TORCHNNX_UNROLL
+  for (int t = 0; t < Length; ++t)
+    store(result + result_rows[t], sums[t] + load(result + result_rows[t]));
+}
+
+template <class A, int Height>
+__attribute__((noinline)) void sum_block(const Product<A>& p, const Slide& slide,
+                                         const int64_t* panel_tops, int64_t top) {
+  const int64_t table_step = slide.table_step, panel_step = p.panel_step;
+  for (int64_t term = 0; term < p.depth_count; ++term)
+    for (int64_t lane = 0; lane < p.columns * kLanes<A>; lane += kLanes<A>) {
+      const A* const table = p.table + p.depth[term] + top * table_step + lane;
+      const A* from = p.panel + panel_tops[term] + top * panel_step + lane;
+      Vec<A> panel[Height];
+      TORCHNNX_UNROLL
+      for (int i = 0; i < Height; ++i) panel[i] = next_row(from, panel_step);
+      const std::uint8_t* run = slide.runs;
+      for (int64_t row = 0; row < p.row_count; row += *run++) {
+        if (p.lookahead) p.lookahead->step();
+        with_length(*run, [&](auto length) __attribute__((always_inline)) {
+          sum_run<length>(panel, table + p.rows[row], table_step, p.result + lane,
+                          p.result_rows + row);
+        });
+      }
+    }
+}
+
+template <class Body, int... Index>
+void for_each_block(int64_t total, Body body, std::integer_sequence<int, Index...>) {
+  for (int64_t top = 0, blocks = ceil_div<int64_t>(total, kMostHeight); blocks > 0; --blocks) {
+    const int64_t height = (total - top) / blocks;
+    ((height == Index + 1 ? body(std::integral_constant<int, Index + 1>{}, top) : void()), ...);
+    top += height;
+  }
+}
+
+// Calls body(height, top) on blocks of nearly equal height, which is a constant.
+template <class Body>
+void for_each_block(int64_t total, Body body) {
+  for_each_block(total, body, std::make_integer_sequence<int, kMostHeight>());
 }
 
 }  // namespace
 
 template <class A>
 void multiply_sliding(Form form, const Product<A>& product, const Slide& slide) {
-  constexpr auto kHeights = std::make_integer_sequence<int, kMostHeight>();
-  static constexpr std::array kKernels = {by_height<A, false>(kHeights),
-                                          by_height<A, true>(kHeights)};
-  const auto& kernels = kKernels[form == Form::vector_by_scalar];
   if (product.row_count <= 0) return;
-  for (int64_t top = 0, blocks = ceil_div<int64_t>(slide.height, kMostHeight); blocks > 0;
-       --blocks) {
-    const int64_t height = (slide.height - top) / blocks;
-    kernels[height - 1](product, slide, top);
-    top += height;
-  }
+  for_each_block(slide.height, [&](auto height, int64_t top) {
+    if (form == Form::vector_by_scalar) return slide_block<A, true, height>(product, slide, top);
+    slide_block<A, false, height>(product, slide, top);
+  });
 }
 
+template <class A>
+void sum_sliding(const Product<A>& product, const Slide& slide, const int64_t* panel_tops) {
+  for_each_block(slide.height, [&](auto height, int64_t top) {
+    sum_block<A, height>(product, slide, panel_tops, top);
+  });
+}
+
+template void sum_sliding(const Product<float>&, const Slide&, const int64_t*);
+template void sum_sliding(const Product<double>&, const Slide&, const int64_t*);
 template void multiply_sliding(Form, const Product<float>&, const Slide&);
 template void multiply_sliding(Form, const Product<double>&, const Slide&);
 

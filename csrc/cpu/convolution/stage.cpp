@@ -141,6 +141,22 @@ std::vector<Series> StageLayout::series(int axis, int64_t phase, int64_t longest
   return cut;
 }
 
+std::vector<StagedTap> StageLayout::taps_down_columns(const PerAxis& phase, const View& weight,
+                                                      int64_t longest,
+                                                      std::vector<std::uint8_t>& runs) const {
+  const std::vector<Series> columns = series(1, phase[1], longest);
+  const std::vector<StagedTap> across = taps(2, phase[2]);
+  std::vector<StagedTap> list;
+  list.reserve(weight.pixels());
+  for (const StagedTap& d : taps(0, phase[0]))
+    for (const StagedTap& w : across)
+      for (const Series& column : columns) {
+        runs.push_back(static_cast<std::uint8_t>(column.size()));
+        for (const StagedTap& h : column) list.push_back(combine(d, h, w, weight));
+      }
+  return list;
+}
+
 Tiling bounded_tiling(const Plan& plan, const View& source, int64_t positions, int64_t lanes,
                       int64_t channels) {
   constexpr double kCachedBytes = 160 << 10, kMostBytes = 1 << 20;

@@ -71,6 +71,9 @@ struct StageLayout {
   std::vector<StagedTap> taps(const PerAxis& phase, const View& weight) const;
   // The same taps in series of even lengths up to `longest`, which depend on the plan alone.
   std::vector<Series> series(int axis, int64_t phase, int64_t longest) const;
+  // The taps of one phase down the columns of the kernel, and the lengths of their series.
+  std::vector<StagedTap> taps_down_columns(const PerAxis& phase, const View& weight,
+                                           int64_t longest, std::vector<std::uint8_t>& runs) const;
 };
 
 // The tiling closest to `positions` whose stage fits the L2 cache, or at least stays small for a

@@ -42,7 +42,8 @@ class Worker {
     append_offsets(depth_, 0, {1, 1, 1, most_squares_}, {0, 0, 0, x_pitch_});
   }
 
-  void sum_slab(const Block& b, Range tiles, A* sums) {
+  void sum_slab(const Slab& slab, const Slab&, A* sums) {
+    const auto& [b, tiles] = slab;
     const Point terms = {1, 1, static_cast<int64_t>(s.patches.size()), b.inputs.count};
     rows_.clear();
     sum_rows_.clear();

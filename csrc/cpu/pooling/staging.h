@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/view.h"
-#include "cpu/pooling/lookahead.h"
+#include "cpu/lookahead.h"
 
 namespace torchnnx::TORCHNNX_ISA::pooling {
 

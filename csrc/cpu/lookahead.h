@@ -1,14 +1,14 @@
-// Fetches the memory of the next task's result bit by bit while the current task computes.
+// Fetches the memory of the next task bit by bit while the current task computes.
 //
-// A task writes in bursts and in strided order, which the processor's own prefetcher, good as it
-// is with the reads, cannot turn into a steady stream.
+// A task reads and writes in bursts and in strided order, which the processor's own prefetcher
+// cannot turn into a steady stream.
 #pragma once
 
 #include <vector>
 
 #include "core/portable.h"
 
-namespace torchnnx::TORCHNNX_ISA::pooling {
+namespace torchnnx::TORCHNNX_ISA {
 
 class Lookahead {
  public:
@@ -56,4 +56,4 @@ class Lookahead {
   int64_t pace_ = kLine, steps_ = 0, lines_ = 0;
 };
 
-}  // namespace torchnnx::TORCHNNX_ISA::pooling
+}  // namespace torchnnx::TORCHNNX_ISA
