@@ -14,10 +14,18 @@ using Computed = std::conditional_t<sizeof(T) <= 2, float,
 template <class A>
 using Numbers = Mask<Vec<A>>;
 
+// Whether comparisons give bits that any instruction can select by, and not whole lanes.
+#ifdef __AVX512F__
+constexpr bool kMaskRegisters = true;
+#else
+constexpr bool kMaskRegisters = false;
+#endif
+
 // `mask ? a : b` for a mask of whole lanes, which the compiler would otherwise compare with 0
 // first.
 template <class M, class V>
 TORCHNNX_INLINE V blend(M mask, V a, V b) {
+  if constexpr (kMaskRegisters) return mask ? a : b;
 #ifdef __AVX2__
   if constexpr (sizeof(V) == 32)
     return bit_cast<V>(
@@ -26,8 +34,18 @@ TORCHNNX_INLINE V blend(M mask, V a, V b) {
   return bit_cast<V>((mask & bit_cast<M>(a)) | (~mask & bit_cast<M>(b)));
 }
 
+// blend(mask, a, 0).
+template <class M, class V>
+TORCHNNX_INLINE V only_where(M mask, V a) {
+  if constexpr (kMaskRegisters) return mask ? a : V{};
+  return bit_cast<V>(mask & bit_cast<M>(a));
+}
+
 template <class M>
 TORCHNNX_INLINE bool any(M mask) {
+#ifdef __AVX512F__
+  return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+#endif
 #ifdef __AVX2__
   if constexpr (sizeof(M) == 32) return _mm256_movemask_ps(bit_cast<__m256>(mask));
 #endif

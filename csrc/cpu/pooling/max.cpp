@@ -5,10 +5,11 @@
 namespace torchnnx::TORCHNNX_ISA::pooling {
 namespace {
 
-// The larger of each pair of tap numbers, which fit in 32 bits whatever their lanes' size.
+// blend(wins, later, winner), for tap numbers that grow and fit in 32 bits.
 template <class M>
-TORCHNNX_INLINE M later(M first, M second) {
-  const auto a = bit_cast<Vec<std::int32_t>>(first), b = bit_cast<Vec<std::int32_t>>(second);
+TORCHNNX_INLINE M updated(M winner, M wins, M later) {
+  if constexpr (kMaskRegisters) return blend(wins, later, winner);
+  const auto a = bit_cast<Vec<std::int32_t>>(winner), b = bit_cast<Vec<std::int32_t>>(wins & later);
   return bit_cast<M>(a > b ? a : b);
 }
 
@@ -67,7 +68,7 @@ struct Maximum {
       for (int i = 0; i < N; ++i) {
         const Vec<A> value = load(x + group.source(i, tap));
         const Vec<A> larger = value > best[i] ? value : best[i];
-        winner[i] = later(winner[i], (larger > best[i]) & number(group.source(i, tap), tap));
+        winner[i] = updated(winner[i], larger > best[i], number(group.source(i, tap), tap));
         best[i] = larger;
         if constexpr (std::is_floating_point_v<A>) sum = i == 0 ? value : sum + value;
       }

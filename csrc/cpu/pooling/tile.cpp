@@ -101,7 +101,7 @@ void* Tile::operand(const View& tensor, Side side, Role role, bool is_result) {
   if (!tensor.data) return nullptr;
   const Region& region = regions_[side];
   if (region.pixels() == 0) return tensor.data;
-  if (looks_ahead_ && is_result && !streams_) look_ahead(tensor, side);
+  if (looks_ahead_ && !(is_result && streams_)) look_ahead(tensor, side);
   if (!staged_[side]) return tensor.as<char>() + region.offset * size_of(tensor.dtype);
   const bool values = role == Role::values;
   const Mover mover =
@@ -170,8 +170,7 @@ int Tile::separated_passes(Pass (&passes)[kAxes]) {
 
 void for_each_tile(const Context& context, const Window& window, const View& x, const View& y,
                    Direction direction, const std::function<void(Tile&)>& body) {
-  const bool outgrows_cache =
-      direction != Direction::forward && x.numel() * size_of(x.dtype) > kCachedBytes;
+  const bool outgrows_cache = x.numel() * size_of(x.dtype) > kCachedBytes;
   const double cycles = 0.5 * x.numel() + y.numel() * (0.5 + 0.2 * window.taps());
   const Tiling tiling(window, x, y, direction,
                       cpu::useful_threads(context, context.threads, cycles));

@@ -45,7 +45,7 @@ struct Scatter {
       for (int i = 0; i < N; ++i) {
         const int64_t source = group.source(i, tap);
         const Numbers<A> wins = load_winners<A>(winners + source) == splat<Numbers<A>>(tap.number);
-        total[i] += bit_cast<Vec<A>>(wins & bit_cast<Numbers<A>>(load(y + source)));
+        total[i] += only_where(wins, load(y + source));
       }
     }
     group.put(x, total, streams);
