@@ -142,9 +142,33 @@ inline void channel_sum(const Tensor& result, const Tensor& x, int64_t dim) {
   call.run(result, backend::kernels().activation.channel_sum, op);
 }
 
+inline void signed_scale(const Tensor& result, const Tensor& signs, const Tensor& values,
+                         double slope, bool records) {
+  const Call call("signed_scale", values);
+  call.require_floating();
+  call.check(values, "values", values.dtype);
+  call.check(result, "the result", values.dtype);
+  call.check(signs, "signs", DType::uint8);
+  const int64_t count = values.numel();
+  call.require(result.rank == values.rank &&
+                   std::equal(result.sizes, result.sizes + result.rank, values.sizes),
+               "values", "must have the shape of the result");
+  if (count > 0)
+    call.require(
+        axes_in_memory(call, result, "the result") == axes_in_memory(call, values, "values"),
+        "values", "must have the strides of the result");
+  call.require(
+      signs.rank == 1 && signs.strides[0] == 1 && signs.sizes[0] == round_up(count, kSignBlock) / 8,
+      "signs", "must have a bit for each element, in whole blocks");
+  call.run(result, backend::kernels().activation.signed_scale,
+           SignedScale{values.dtype, count, slope, records, values.data,
+                       static_cast<std::uint8_t*>(signs.data), result.data});
+}
+
 inline void bind_activation(py::module_& module) {
   module.def("activation", activation);
   module.def("channel_sum", channel_sum);
+  if (backend::kernels().activation.signed_scale) module.def("signed_scale", signed_scale);
 }
 
 }  // namespace torchnnx::bindings

@@ -57,9 +57,24 @@ struct ChannelSum {
   void* result;
 };
 
+// result = values, times `slope` wherever an element's bit in `signs` is clear. If it `records`,
+// the kernel first sets the bits of the positive values. `signs` has kSignBlock bits for each such
+// block of elements, whole or not, in an order that depends on the dtype alone.
+constexpr int64_t kSignBlock = 512;
+struct SignedScale {
+  DType dtype;
+  int64_t count;
+  double slope;
+  bool records;
+  const void* values;
+  std::uint8_t* signs;
+  void* result;
+};
+
 struct ActivationKernels {
   void (*pointwise)(const Context&, const Pointwise&);
   void (*channel_sum)(const Context&, const ChannelSum&);
+  void (*signed_scale)(const Context&, const SignedScale&) = nullptr;  // CPU only
 };
 
 }  // namespace torchnnx

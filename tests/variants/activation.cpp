@@ -76,6 +76,20 @@ void run_channel_sums(Driver& driver, DType dtype) {
   }
 }
 
+void run_signs(Driver& driver, DType dtype) {
+  driver.begin("signed_scale", dtype);
+  const int64_t count = 3 * kSignBlock + 37;
+  const Array signs = matrix(DType::uint8, 1, 4 * kSignBlock / 8);
+  for (bool records : {true, false}) {
+    const Array values = matrix(dtype, 1, count).quarters(), result = matrix(dtype, 1, count);
+    driver.kernels.activation.signed_scale(
+        driver.context,
+        {dtype, count, 0.25, records, values.data, signs.as<std::uint8_t>(), result.data});
+    driver.check("the scaled values", result);
+  }
+  driver.check("the signs", signs);
+}
+
 template <class... Definitions>
 void run_definitions(Driver& driver, DType dtype, maths::List<Definitions...>) {
   for (const auto& [name, learns] :
@@ -93,6 +107,7 @@ void run_activations(Driver& driver) {
   for (DType dtype : kFloats) {
     run_definitions(driver, dtype, maths::Activations{});
     run_channel_sums(driver, dtype);
+    run_signs(driver, dtype);
   }
   driver.begin("streamed stores", DType::float64);
   Pointwise relu;

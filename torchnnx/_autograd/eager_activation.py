@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchnnx._autograd.activation import Spec, apply, derivative
 from torchnnx._autograd.internals import is_plain_eager, profiler_enabled
+from torchnnx._autograd.leaky_signs import record_leaky
 from torchnnx._autograd.primitive import Primitive, eager_apply
 from torchnnx._kernels import activation as kernels
 from torchnnx._layout import is_dense
@@ -102,9 +103,11 @@ def gated(x: Tensor, dim: int) -> Tensor:
 def activated(spec: Spec, x: Tensor) -> Tensor:
     if spec[0] is not None or not is_plain_eager((x,)) or profiler_enabled():
         return apply(spec, x)
-    if x.requires_grad and torch.is_grad_enabled():
-        return _record(x, spec)
-    return kernels.activate(x, spec)
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return kernels.activate(x, spec)
+    if spec[1] == "leaky_relu" and kernels.signs_pay(x):
+        return record_leaky(x, spec.first)
+    return _record(x, spec)
 
 
 def activated_in_place(spec: Spec, x: Tensor) -> Tensor:

@@ -1,7 +1,12 @@
-"""The CPU binary: the common kernels, the choice of instruction set, and a call's signature."""
+"""The CPU binary: the common kernels, and what it alone has."""
+
+from torch import Tensor
 
 from torchnnx._kernels._common import *  # noqa: F403
 
+def signed_scale(
+    result: Tensor, signs: Tensor, values: Tensor, slope: float, records: bool, /
+) -> None: ...
 def isa() -> str: ...
 def supported_isas() -> list[str]: ...
 def select_isa(name: str, /) -> None: ...

@@ -15,6 +15,7 @@ from torchnnx._layout import along, is_dense
 MULTIPLIERS = 4
 _MAX_ORDER = 16
 _MAX_RANK = 6
+_SIGN_BLOCK = 512
 
 _LARGE_BYTES = 8 << 20
 _NO_MULTIPLIERS = (None,) * MULTIPLIERS
@@ -54,6 +55,25 @@ def activate(x: Tensor, spec: Any, cotangent: Tensor | None = None) -> Tensor:
 def activate_into(result: Tensor, x: Tensor, parameter: Tensor | None, *named: Any) -> None:
     """`result` is dense and may be `x`; `named` is name, first and second."""
     backend_for(x).activation(result, x, None, parameter, _NO_MULTIPLIERS, *named, 1, 0, 0)
+
+
+def signs_pay(x: Tensor) -> bool:
+    """Whether x will have left the near caches by the backward pass, and has a kernel for signs."""
+    return x.nbytes > 2 << 20 and hasattr(backend_for(x), "signed_scale") and is_dense(x)
+
+
+def leaky_relu_with_signs(x: Tensor, slope: float) -> tuple[Tensor, Tensor]:
+    blocks = -(-x.numel() // _SIGN_BLOCK)
+    y, signs = torch.empty_like(x), x.new_empty(blocks * _SIGN_BLOCK // 8, dtype=torch.uint8)
+    backend_for(x).signed_scale(y, signs, x, slope, True)
+    return y, signs
+
+
+def scale_by_signs(values: Tensor, signs: Tensor, slope: float) -> Tensor:
+    """`values` has the strides of the tensor that the signs are of."""
+    result = torch.empty_like(values)
+    backend_for(values).signed_scale(result, signs.contiguous(), values, slope, False)
+    return result
 
 
 def zeros_like(x: Tensor) -> Tensor:
