@@ -34,6 +34,12 @@ inline std::vector<int> axes_in_memory(const Call& call, const Tensor& tensor, c
   return axes;
 }
 
+inline void require_contiguous(const Call& call, const Tensor& tensor, const char* name) {
+  if (tensor.numel() == 0) return;
+  const std::vector<int> axes = axes_in_memory(call, tensor, name);
+  call.require(std::is_sorted(axes.begin(), axes.end()), name, "must be contiguous");
+}
+
 // Checks each operand against the result, and lays it out along the result's axes.
 class PointwiseBuilder {
  public:
@@ -168,7 +174,6 @@ inline void signed_scale(const Tensor& result, const Tensor& signs, const Tensor
 inline void bind_activation(py::module_& module) {
   module.def("activation", activation);
   module.def("channel_sum", channel_sum);
-  if (backend::kernels().activation.signed_scale) module.def("signed_scale", signed_scale);
 }
 
 }  // namespace torchnnx::bindings

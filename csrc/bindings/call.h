@@ -92,11 +92,17 @@ class Call {
             "must be contiguous or channels-last");
   }
 
-  // Calls kernel(context, arguments...) without the GIL, unless `result` is empty.
+  // Launches the kernel unless `result` is empty.
   template <class Kernel, class... Arguments>
   void run(const Tensor& result, Kernel kernel, const Arguments&... arguments) const {
     if (result.numel() == 0) return;
     backend::prepare_result(result);
+    launch(kernel, arguments...);
+  }
+
+  // Calls kernel(context, arguments...) without the GIL.
+  template <class Kernel, class... Arguments>
+  void launch(Kernel kernel, const Arguments&... arguments) const {
     const Context context = backend::context_for(lead_);
     const py::gil_scoped_release released;
     kernel(context, arguments...);

@@ -10,9 +10,7 @@ inline void check_like_jet(const Call& call, const Tensor& tensor, const char* n
   call.check(tensor, name, jet.dtype);
   call.require(tensor.rank == jet.rank && std::equal(jet.sizes, jet.sizes + jet.rank, tensor.sizes),
                name, "must have the shape of the jet");
-  if (tensor.numel() == 0) return;
-  const std::vector<int> axes = axes_in_memory(call, tensor, name);
-  call.require(std::is_sorted(axes.begin(), axes.end()), name, "must be contiguous");
+  require_contiguous(call, tensor, name);
 }
 
 inline JetActivation jet_activation_of(const Call& call, const Tensor& result, const Tensor& jet,

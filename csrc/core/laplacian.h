@@ -1,6 +1,8 @@
 // The contract of the forward Laplacian's kernels.
 #pragma once
 
+#include <vector>
+
 #include "core/activation.h"
 
 namespace torchnnx {
@@ -16,11 +18,39 @@ struct JetActivation {
   void* result;  // of the jet's shape, and not empty
 };
 
+// A dense layer and its activation, which may be none. The bias is added to the value's row alone.
+struct JetLayer {
+  int64_t inputs, outputs;
+  const void *weight, *bias;  // (outputs, inputs), and optional
+  Activation activation;
+  void *weight_gradient = nullptr, *bias_gradient = nullptr;  // optional results of stack_grad
+};
+
+// Layers applied in turn to a float32 or float64 jet of shape (coordinates + 2, points, inputs).
+// Everything is row-major, and nothing is empty.
+constexpr int64_t kSavedMultiple = 16;
+struct JetStack {
+  DType dtype;
+  int64_t coordinates, summed, points;
+  std::vector<JetLayer> layers;
+  const void* jet;
+  // What `stack` leaves for `stack_grad`, in an order of its own; optional for `stack`. For each
+  // row of the jet, it has room for the outputs of each layer that `saves`, in kSavedMultiples.
+  void* saved;
+
+  bool saves(const JetLayer& layer) const { return layer.activation || &layer != &layers.back(); }
+};
+
 struct LaplacianKernels {
   void (*activation)(const Context&, const JetActivation&);
   // The result is the jet's gradient. For a cotangent with rows g, g_i and G, its rows are
   //   f' g + f'' (sum of g_i z_i + G L) + f''' G S,   f' g_i + 2 f'' G z_i (if summed),   f' G.
   void (*activation_grad)(const Context&, const JetActivation&, const void* cotangent);
+
+  // CPU only. The jet's gradient is optional.
+  void (*stack)(const Context&, const JetStack&, void* result) = nullptr;
+  void (*stack_grad)(const Context&, const JetStack&, const void* cotangent,
+                     void* jet_gradient) = nullptr;
 };
 
 }  // namespace torchnnx

@@ -64,6 +64,28 @@ void run_jets(Driver& driver, const Activation& activation, DType dtype) {
   driver.check("the jet's gradient", gradient, kRounded);
 }
 
+void run_jet_stack(Driver& driver, DType dtype) {
+  driver.begin("a stack of layers", dtype);
+  constexpr int64_t kRows = 4 * 45, kInputs = 3, kHidden = 21, kOutputs = 2;
+  const auto input = [&](int64_t rows, int64_t columns) {
+    return matrix(dtype, rows, columns).quarters();
+  };
+  const Array jet = input(kRows, kInputs), cotangent = input(kRows, kOutputs),
+              first = input(kHidden, kInputs), second = input(kOutputs, kHidden),
+              bias = input(1, kHidden), saved = matrix(dtype, kRows, 2 * kSavedMultiple);
+  const Array result = matrix(dtype, kRows, kOutputs), by_jet = matrix(dtype, kRows, kInputs),
+              by_first = matrix(dtype, kHidden, kInputs), by_bias = matrix(dtype, 1, kHidden);
+  const JetLayer hidden{
+      kInputs,       kHidden,     first.data, bias.data, {maths::index_of("relu")},
+      by_first.data, by_bias.data};
+  const JetLayer last{kHidden, kOutputs, second.data, nullptr, {}};
+  const JetStack stack{dtype, 2, 2, kRows / 4, {hidden, last}, jet.data, saved.data};
+  driver.kernels.laplacian.stack(driver.context, stack, result.data);
+  driver.check("the jet", result);
+  driver.kernels.laplacian.stack_grad(driver.context, stack, cotangent.data, by_jet.data);
+  for (const Array& gradient : {by_jet, by_first, by_bias}) driver.check("a gradient", gradient);
+}
+
 void run_channel_sums(Driver& driver, DType dtype) {
   driver.begin("channel_sum", dtype);
   for (const auto& [outer, channels, inner] :
@@ -109,6 +131,7 @@ void run_activations(Driver& driver) {
     run_channel_sums(driver, dtype);
     run_signs(driver, dtype);
   }
+  for (DType dtype : {DType::float64, DType::float32}) run_jet_stack(driver, dtype);
   driver.begin("streamed stores", DType::float64);
   Pointwise relu;
   relu.activation = {maths::index_of("relu")};

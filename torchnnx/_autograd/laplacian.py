@@ -123,6 +123,20 @@ class JetActivationGrad(Primitive):
         return _batch_elementwise(jet_activation_grad, size, dims, *args)
 
 
+def dense_gradients(
+    jet: Tensor, weight: Tensor, y: Tensor, wanted: Sequence[bool]
+) -> Sequence[Any]:
+    """The `wanted` gradients of `jet_dense`, for the cotangent `y`."""
+    if needs_no_derivative((y, jet, weight)):
+        return kernels.jet_dense_grads(jet, weight, y, wanted)
+    rows = as_rows(y)
+    return (
+        conv_data_grad(rows, weight, None, *DENSE).view(jet.shape) if wanted[0] else None,
+        conv_filter_grad(as_rows(jet), rows, *DENSE) if wanted[1] else None,
+        channel_sum(y[:1], y.ndim - 1) if wanted[2] else None,
+    )
+
+
 class JetDense(Primitive):
     """One matrix product for all channels. The bias belongs to the value alone."""
 
@@ -137,15 +151,8 @@ class JetDense(Primitive):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        (y,), (jet, weight), wanted = cotangents, ctx.saved_tensors, needed(ctx)
-        if needs_no_derivative((y, jet, weight)):
-            return kernels.jet_dense_grads(jet, weight, y, wanted)
-        rows = as_rows(y)
-        return (
-            conv_data_grad(rows, weight, None, *DENSE).view(jet.shape) if wanted[0] else None,
-            conv_filter_grad(as_rows(jet), rows, *DENSE) if wanted[1] else None,
-            channel_sum(y[:1], y.ndim - 1) if wanted[2] else None,
-        )
+        jet, weight = ctx.saved_tensors
+        return dense_gradients(jet, weight, cotangents[0], needed(ctx))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:

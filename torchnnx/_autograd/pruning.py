@@ -52,18 +52,37 @@ def _edges(ctx: Any) -> dict[int, Edge]:
     return dict(zip(positions, edges, strict=True))
 
 
+def _needs_all(required: Sequence[bool]) -> bool:
+    return required.count(True) < 2 or is_dynamo_compiling() or internals.pass_runs_every_node()
+
+
+def _is_followed(edge: Edge) -> bool:
+    try:
+        return internals.will_execute(edge[0])
+    except RuntimeError:  # torch's answer for a leaf that `grad` was asked about
+        return True
+
+
 def needed(ctx: Any) -> Sequence[bool]:
     """`ctx.needs_input_grad`, less the gradients that `grad(..., inputs=...)` would drop."""
     required = ctx.needs_input_grad
-    if required.count(True) < 2 or is_dynamo_compiling() or internals.pass_runs_every_node():
+    if _needs_all(required):
         return required
     refined = list(required)
-    for position, (node, _) in _edges(ctx).items():
-        try:
-            refined[position] = internals.will_execute(node)
-        except RuntimeError:  # torch's answer for a leaf that `grad` was asked about
-            continue
+    for position, edge in _edges(ctx).items():
+        refined[position] = _is_followed(edge)
     return refined
+
+
+def needed_as_one(ctx: Any, first: int) -> Sequence[bool]:
+    """`needed`, with fewer questions: the arguments from `first` on are dropped only together."""
+    required = ctx.needs_input_grad
+    if _needs_all(required):
+        return required
+    edges = _edges(ctx)
+    keeps = any(_is_followed(edge) for position, edge in edges.items() if position >= first)
+    leading = [position in edges and _is_followed(edges[position]) for position in range(first)]
+    return [*leading, *[keeps and each for each in required[first:]]]
 
 
 def zeros_can_be_skipped(like: Tensor) -> bool:

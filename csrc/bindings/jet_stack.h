@@ -1,0 +1,84 @@
+// Python's entry to the kernels that take a jet through several layers.
+#pragma once
+
+#include <tuple>
+
+#include "bindings/activation.h"
+
+namespace torchnnx::bindings {
+
+// The weight, the bias, and the activation's name (empty for none) and two numbers.
+using LayerList = std::vector<std::tuple<Tensor, OptionalTensor, std::string, double, double>>;
+using GradientList = std::vector<std::pair<OptionalTensor, OptionalTensor>>;
+
+class JetStackCall : public Call {
+ public:
+  JetStackCall(const char* function, const Tensor& jet, const LayerList& layers, int64_t summed,
+               const OptionalTensor& saved)
+      : Call(function, jet) {
+    require(jet.dtype == DType::float32 || jet.dtype == DType::float64, "the jet",
+            "must be float32 or float64");
+    require(jet.rank == 3 && jet.sizes[0] >= 2 && jet.numel() > 0, "the jet",
+            "must be (channels, points, width), with two channels or more and not empty");
+    require(summed >= 0 && summed <= jet.sizes[0] - 2, "summed", "is out of range");
+    require(!layers.empty(), "the layers", "must be one or more");
+    stack = {jet.dtype, jet.sizes[0] - 2, summed, jet.sizes[1], {}, nullptr, nullptr};
+    stack.jet = rows(jet, "the jet", jet.sizes[2]);
+    int64_t inputs = jet.sizes[2];
+    for (const auto& [weight, bias, name, first, second] : layers) {
+      require(weight.rank == 2 && weight.numel() > 0, "a weight", "must be a matrix, not empty");
+      const int64_t outputs = weight.sizes[0];
+      const Activation activation =
+          name.empty() ? Activation{} : activation_named(*this, name, first, second);
+      stack.layers.push_back({inputs, outputs, data(weight, "a weight", {outputs, inputs}),
+                              data(bias, "a bias", {outputs}), activation});
+      inputs = outputs;
+    }
+    int64_t saved_width = 0;
+    for (const JetLayer& layer : stack.layers)
+      saved_width += stack.saves(layer) ? round_up(layer.outputs, kSavedMultiple) : 0;
+    stack.saved = rows(saved, "saved", saved_width);
+  }
+
+  // Of a contiguous tensor of this shape; null if it is absent.
+  void* data(const OptionalTensor& tensor, const char* name,
+             std::initializer_list<int64_t> shape) const {
+    if (!tensor) return nullptr;
+    check(*tensor, name, stack.dtype);
+    require(std::equal(shape.begin(), shape.end(), tensor->sizes, tensor->sizes + tensor->rank),
+            name, "has the wrong shape");
+    require_contiguous(*this, *tensor, name);
+    return tensor->data;
+  }
+  void* rows(const OptionalTensor& tensor, const char* name, int64_t width) const {
+    return data(tensor, name, {stack.coordinates + 2, stack.points, width});
+  }
+
+  JetStack stack;
+};
+
+inline void jet_stack(const Tensor& result, const OptionalTensor& saved, const Tensor& jet,
+                      const LayerList& layers, int64_t summed) {
+  const JetStackCall call("jet_stack", jet, layers, summed, saved);
+  void* const rows = call.rows(result, "the result", call.stack.layers.back().outputs);
+  if (saved) backend::prepare_result(*saved);
+  call.run(result, backend::kernels().laplacian.stack, call.stack, rows);
+}
+
+inline void jet_stack_grad(const OptionalTensor& jet_gradient, const GradientList& gradients,
+                           const Tensor& cotangent, const Tensor& saved, const Tensor& jet,
+                           const LayerList& layers, int64_t summed) {
+  JetStackCall call("jet_stack_grad", jet, layers, summed, saved);
+  call.require(gradients.size() == layers.size(), "the gradients", "must be a pair for each layer");
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    JetLayer& layer = call.stack.layers[i];
+    layer.weight_gradient =
+        call.data(gradients[i].first, "a weight's gradient", {layer.outputs, layer.inputs});
+    layer.bias_gradient = call.data(gradients[i].second, "a bias's gradient", {layer.outputs});
+  }
+  call.launch(backend::kernels().laplacian.stack_grad, call.stack,
+              call.rows(cotangent, "the cotangent", call.stack.layers.back().outputs),
+              call.rows(jet_gradient, "the jet's gradient", jet.sizes[2]));
+}
+
+}  // namespace torchnnx::bindings
