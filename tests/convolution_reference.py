@@ -134,6 +134,7 @@ LARGER_LAYERS = [
 WINOGRAD_LAYERS = [
     Layer((11, 13), (3, 3), 70, 41, padding=((1, 1), (0, 2))),
     Layer((22, 25), (4, 4), 36, 50, stride=2, padding=1),
+    Layer((23, 17), (3, 3), 48, 40, padding=(3, 2), dilation=(3, 2)),
     Layer((2, 8, 8), (1, 3, 3), 32, 32, groups=2, padding=1, batch=1),
 ]
 LARGER_LAYERS += WINOGRAD_LAYERS

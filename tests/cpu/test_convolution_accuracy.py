@@ -8,6 +8,7 @@ from convolution_reference import Layer
     [
         Layer((16, 16), (3, 3), 64, 64, padding=1),
         Layer((14, 14), (3, 3), 256, 64, padding=1),
+        Layer((24, 24), (3, 3), 64, 64, padding=4, dilation=4),
         Layer((32, 32), (4, 4), 32, 64, stride=2, padding=1),
     ],
     ids=str,

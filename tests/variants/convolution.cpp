@@ -26,6 +26,7 @@ const Layer kLayers[] = {
     {"depthwise, doubling", 1, 6, 12, 6, make_window({{8, 3}, {20, 3}})},
     {"three axes", 1, 4, 9, 1, make_window({{4, 2}, {5, 3, 2, 1, 1}, {18, 3, 1, 1, 1}})},
     {"Winograd 3", 2, 35, 34, 1, make_window({{10, 3, 1, 1, 1}, {14, 3, 1, 1, 1}})},
+    {"Winograd 3, dilated", 2, 48, 34, 1, make_window({{12, 3, 1, 3, 3, 3}, {16, 3, 1, 2, 2, 2}})},
     {"Winograd 4, stride 2", 4, 17, 34, 1, make_window({{16, 4, 2, 1, 1}, {16, 4, 2, 1, 1}})},
 };
 

@@ -178,14 +178,13 @@ void write_box(const View& tensor, int64_t offset, const A* buffer, const Box& b
   });
 }
 
-void look_ahead(Lookahead& lookahead, const View& tensor, const Tile& pixels, Range channels) {
-  const Box box = box_of(tensor, pixels.size, channels.count, strides_of(tensor), tensor.stride[1]);
+void look_ahead(Lookahead& lookahead, const View& tensor, int64_t offset, Box box) {
+  for (Span& span : box) span.in_buffer = span.in_tensor;
   const int64_t bytes = size_of(tensor.dtype);
   Axis axes[2 + kAxes];
   if (!simplify(box, false, axes) || axes[0].to != 1 || axes[0].size * bytes < 64) return;
   const auto& [a, b, c, d, e] = axes;
-  const char* const corner =
-      tensor.as<char>() + offset_of(tensor, pixels.origin, channels.first) * bytes;
+  const char* const corner = tensor.as<char>() + offset * bytes;
   for (int64_t l = 0; l < e.size; ++l)
     for (int64_t k = 0; k < d.size; ++k)
       for (int64_t j = 0; j < c.size; ++j)

@@ -38,8 +38,13 @@ void read_box(const View& tensor, int64_t offset, A* buffer, const Box& box);
 template <class A>
 void write_box(const View& tensor, int64_t offset, const A* buffer, const Box& box);
 
-// Adds the memory of some pixels and channels to what is fetched early, if it has whole cache
-// lines.
-void look_ahead(Lookahead& lookahead, const View& tensor, const Tile& pixels, Range channels);
+// Adds the memory of a box to what is fetched early, if it has whole cache lines.
+void look_ahead(Lookahead& lookahead, const View& tensor, int64_t offset, Box box);
+
+inline void look_ahead(Lookahead& lookahead, const View& tensor, const Tile& pixels,
+                       Range channels) {
+  look_ahead(lookahead, tensor, offset_of(tensor, pixels.origin, channels.first),
+             box_of(tensor, pixels.size, channels.count, {}, 0));
+}
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution

@@ -123,7 +123,8 @@ std::vector<StagedTap> StageLayout::taps(const PerAxis& phase, const View& weigh
   return list;
 }
 
-std::vector<Series> StageLayout::series(int axis, int64_t phase, int64_t longest) const {
+std::vector<Series> StageLayout::series(int axis, int64_t phase, int64_t longest,
+                                        int64_t spacing) const {
   const std::vector<Tap>& all = plan[axis].taps;
   std::vector<Series> whole, cut;
   int64_t expected = 0;
@@ -131,7 +132,7 @@ std::vector<Series> StageLayout::series(int axis, int64_t phase, int64_t longest
     if (all[i].phase != phase) continue;
     if (whole.empty() || all[i].offset != expected) whole.emplace_back();
     whole.back().push_back({axes[axis].places[i] * axes[axis].stride, all[i].index});
-    expected = all[i].offset + plan[axis].step;
+    expected = all[i].offset + plan[axis].step * spacing;
   }
   for (const Series& series : whole) {
     const int64_t length = series.size(), part = even_part(length, longest);

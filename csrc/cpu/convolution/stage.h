@@ -20,7 +20,7 @@ enum class Arrangement {
 struct StagedTap {
   int64_t offset, index;
 };
-// Taps along one axis, each of which reads one position further than the one before.
+// Taps along one axis, each of which reads a fixed number of positions further than the one before.
 using Series = std::vector<StagedTap>;
 
 inline StagedTap combine(StagedTap d, StagedTap h, StagedTap w, const View& weight) {
@@ -70,7 +70,7 @@ struct StageLayout {
   std::vector<StagedTap> taps(int axis, int64_t phase) const;
   std::vector<StagedTap> taps(const PerAxis& phase, const View& weight) const;
   // The same taps in series of even lengths up to `longest`, which depend on the plan alone.
-  std::vector<Series> series(int axis, int64_t phase, int64_t longest) const;
+  std::vector<Series> series(int axis, int64_t phase, int64_t longest, int64_t spacing = 1) const;
   // The taps of one phase down the columns of the kernel, and the lengths of their series.
   std::vector<StagedTap> taps_down_columns(const PerAxis& phase, const View& weight,
                                            int64_t longest, std::vector<std::uint8_t>& runs) const;

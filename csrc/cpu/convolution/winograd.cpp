@@ -9,7 +9,7 @@ int64_t series_length(const AxisPlan& axis) {
   if (taps == 0 || taps % parts != 0 || parts > 2) return 0;
   std::vector<int64_t> counts(axis.phases), last(axis.phases);
   for (const Tap& tap : axis.taps) {
-    if (counts[tap.phase]++ > 0 && tap.offset != last[tap.phase] + 1) return 0;
+    if (counts[tap.phase]++ > 0 && tap.offset != last[tap.phase] + spacing(axis)) return 0;
     last[tap.phase] = tap.offset;
   }
   return counts.front() == counts.back() ? taps / parts : 0;
@@ -24,14 +24,16 @@ int window_side(Algorithm algorithm, const Plan& plan, int64_t inputs, int64_t o
   if (plan[0].taps.size() != 1 || plan[0].phases != 1) return 0;
   double products = (side + 1.0) * (side + 1.0) / (4 * side * side);
   for (int axis : {1, 2}) {
-    const int64_t positions = plan[axis].positions();
-    if (positions < 4) return 0;
-    products *= 1.0 * round_up<int64_t>(positions, 2) / positions;
+    const int64_t positions = plan[axis].positions(), apart = spacing(plan[axis]);
+    if (positions < 4 || apart > 16) return 0;
+    products *= 1.0 * round_up(positions, 2 * apart) / positions;
   }
   const double terms = 1.0 * inputs * plan[1].step * plan[2].step;
   // The transforms cost about as much as 12 more terms and 12 more outputs.
   const bool pays = terms >= 32 && products * (1 + 12 / terms + 12.0 / outputs) < 0.9;
-  return pays && terms <= 2048 ? static_cast<int>(side) : 0;
+  // A tile holds at least the squares that interleave, and their factors have to fit the scratch.
+  const bool fits = terms * std::max<int64_t>(spacing(plan[1]) * spacing(plan[2]), 64) <= 64 * 2048;
+  return pays && fits ? static_cast<int>(side) : 0;
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution::winograd

@@ -9,6 +9,12 @@
 
 namespace torchnnx::TORCHNNX_ISA::convolution::winograd {
 
+// How far apart the positions of a square are: as far as the taps, where there is no stride.
+inline int64_t spacing(const AxisPlan& axis) {
+  const bool plain = axis.step == 1 && axis.phases == 1 && axis.taps.size() > 1;
+  return plain ? axis.taps[1].offset - axis.taps[0].offset : 1;
+}
+
 // The side of the windows that the plan splits into, 2 or 3, or 0 where the transforms would not
 // pay. It depends on the layer's geometry alone.
 int window_side(Algorithm algorithm, const Plan& plan, int64_t inputs, int64_t outputs);

@@ -12,14 +12,15 @@ namespace {
 // squares' inputs, and then runs one product per factor and panel.
 template <class A, int R>
 struct Schedule {
-  static constexpr int64_t L = kLanes<A>, kFactors = (R + 1) * (R + 1), kPanelDepth = 256;
+  static constexpr int64_t L = kLanes<A>, kFactors = (R + 1) * (R + 1), kPartTerms = 64;
+  static constexpr int64_t kFewOutputs = 64;  // that are worth transforming the inputs again
 
   const Correlation& c;
   const int threads;
   const Plan plan = padded(c.plan);
   const int64_t inputs = c.inputs(), outputs = c.outputs(), taps = c.weight.pixels();
   const int64_t panel = L * panel_columns(Form::scalar_by_vector, ceil_div(outputs, L));
-  const int64_t chunk = even_part(inputs, 64, 16);
+  const int64_t chunk = std::min(inputs, kPartTerms);  // of the inputs, to a stage
   const int64_t most_terms = inputs * plan[1].step * plan[2].step;
   int64_t output_block = even_part(outputs, 256, panel);
   const Tiling tiling = make_tiling();
@@ -27,7 +28,7 @@ struct Schedule {
   std::vector<std::vector<Patch<R>>> patches;  // of each phase
 
   Schedule(const Correlation& correlation, int threads) : c(correlation), threads(threads) {
-    while (threads > 1 && tasks() < 2 * threads && output_block > 4 * panel)
+    while (threads > 1 && tasks() < 2 * threads && output_block > kFewOutputs)
       output_block = round_up(ceil_div<int64_t>(output_block, 2), panel);
     for (int64_t i = 0; i < c.phase_count(); ++i)
       patches.push_back(patches_of<R>(layout, c.phase(i), c.weight));
@@ -37,8 +38,8 @@ struct Schedule {
     // Many squares to a pass over the weights, but the factors and the results should stay in L2.
     const int64_t per_square = kFactors * most_terms + 4 * c.phase_count() * output_block;
     for (int64_t squares = std::clamp<int64_t>(81920 / per_square, 48, 96);; squares /= 2) {
-      const Tiling candidate(c.source.batch(), plan, 4 * squares, {1, 1, 2, 2});
-      if (threads == 1 || candidate.count() * ceil_div(outputs, 4 * panel) >= 2 * threads ||
+      const Tiling candidate = tiling_of_squares(c.source.batch(), plan, squares);
+      if (threads == 1 || candidate.count() * ceil_div(outputs, kFewOutputs) >= 2 * threads ||
           squares < 24)
         return candidate;
     }
@@ -48,26 +49,34 @@ struct Schedule {
   int64_t panel_width(int64_t output) const {
     return round_up(std::min(panel, outputs - output), L);
   }
-  int64_t terms(int64_t phase) const { return inputs * patches[phase].size(); }
-  // The transformed weights are [group][panel][phase][factor][patch][input][output]. A cache line
-  // between factors keeps a transform's stores out of each other's cache sets.
-  int64_t factor_step() const { return most_terms * panel + 64 / sizeof(A); }
+  // The terms of a sum are [part of the inputs][patch][input]; a part is a whole number of chains.
+  int64_t part() const { return kPartTerms / patches[0].size(); }
+  // The transformed weights are [group][panel][phase][factor][term][output]. A cache line between
+  // factors keeps a transform's stores out of each other's cache sets.
+  int64_t factor_step(int64_t terms) const { return terms * panel + 64 / sizeof(A); }
   int64_t packed_offset(int64_t group, int64_t output, int64_t phase) const {
     return ((group * ceil_div(outputs, panel) + output / panel) * c.phase_count() + phase) *
-           kFactors * factor_step();
+           kFactors * factor_step(most_terms);
   }
 
   static constexpr int64_t kPackedInputs = 16;
   int64_t spare_elements() const { return kPackedInputs * taps * panel; }
 
-  // Transforms one panel for the given phases.
-  void pack(int64_t group, int64_t output, Range phases, A* packed, A* spare) const {
-    const int64_t width = panel_width(output), step = factor_step();
-    const Span span{std::min(panel, outputs - output), c.weight.stride[0], 1};
-    for (int64_t first = 0; first < inputs; first += kPackedInputs) {
-      const int64_t count = std::min(kPackedInputs, inputs - first);
-      c.read_weights(group * c.group_stride + output * span.in_tensor + first * c.weight.stride[1],
-                     count, span, width, spare);
+  int64_t weight_offset(int64_t group, int64_t output, int64_t input) const {
+    return group * c.group_stride + output * c.weight.stride[0] + input * c.weight.stride[1];
+  }
+  Span outputs_from(int64_t output) const {
+    return {std::min(panel, outputs - output), c.weight.stride[0], 1};
+  }
+
+  // Transforms one panel's part that begins at `input`, for the given phases.
+  void pack(int64_t group, int64_t output, int64_t input, Range phases, A* packed, int64_t step,
+            A* spare) const {
+    const int64_t width = panel_width(output), in_part = std::min(part(), inputs - input);
+    for (int64_t first = 0; first < in_part; first += kPackedInputs) {
+      const int64_t count = std::min(kPackedInputs, in_part - first);
+      c.read_weights(weight_offset(group, output, input + first), count, outputs_from(output),
+                     width, spare);
       for (int64_t phase = 0; phase < phases.count; ++phase) {
         A* to = packed + phase * kFactors * step + first * width;
         for (const Patch<R>& patch : patches[phases.first + phase]) {
@@ -81,7 +90,7 @@ struct Schedule {
                   [&](int h, int w, Vec<A> value) {
                     store(to + (h * (R + 1) + w) * step + i * width + j, value);
                   });
-          to += inputs * width;
+          to += in_part * width;
         }
       }
     }
@@ -93,8 +102,11 @@ class Worker {
  public:
   Worker(const Schedule<A, R>& schedule, const A* packed, const A* bias, std::atomic<bool>* failed)
       : s(schedule), shared_packed_(packed), bias_(bias), failed_(failed) {
-    append_offsets(depth_, 0, {1, 1, 1, s.kPanelDepth}, {0, 0, 0, 1});
-    append_offsets(factor_rows_, 0, {1, 1, 1, most_squares_}, {0, 0, 0, term_pitch_});
+    for (int64_t input = 0; input < s.inputs; input += s.part())
+      append_offsets(depth_, input / s.part() * part_step_,
+                     {1, 1, s.most_terms / s.inputs, std::min(s.part(), s.inputs - input)},
+                     {0, 0, s.part(), 1});
+    append_offsets(factor_rows_, 0, {1, 1, 1, most_squares_}, {0, 0, 0, s.kPartTerms});
     append_offsets(product_rows_, 0, {1, 1, 1, most_squares_}, {0, 0, 0, s.panel});
   }
 
@@ -102,8 +114,8 @@ class Worker {
     const Range outputs = take_block(task, s.outputs, s.output_block);
     const int64_t group = take_block(task, c.groups, 1).first;
     const Tile tile = s.tiling[task];
-    list_squares(in_stage_, tile.size, s.layout.strides);
-    list_squares(in_tile_, tile.size, result_steps());
+    list_squares(in_stage_, s.plan, tile.size, s.layout.strides);
+    list_squares(in_tile_, s.plan, tile.size, result_steps());
     for (int64_t phase = 0; phase < c.phase_count(); ++phase) {
       transform_inputs(tile, group, phase);
       const PerAxis index = c.phase(phase);
@@ -120,6 +132,7 @@ class Worker {
 
  private:
   static constexpr int64_t L = kLanes<A>, kFactors = Schedule<A, R>::kFactors;
+  static constexpr int64_t kPanelDepth = 256;
 
   Point result_steps() const {
     const Point& strides = tile_.strides();
@@ -129,54 +142,72 @@ class Worker {
 
   void transform_inputs(const Tile& tile, int64_t group, int64_t phase) {
     const std::vector<Patch<R>>& patches = s.patches[phase];
+    const int64_t part = s.part();
     for (int64_t first = 0; first < s.inputs; first += s.chunk) {
       const int64_t count = std::min(s.chunk, s.inputs - first);
       if (phase == 0 || s.chunk < s.inputs)
         staged_ = stage_.load(tile, {group * s.inputs + first, count});
-      for (std::size_t square = 0; square < in_stage_.size(); ++square)
-        for (std::size_t patch = 0; patch < patches.size(); ++patch) {
-          const A* from = staged_ + in_stage_[square] + patches[patch].offset;
-          A* to = factors_.data() + square * term_pitch_ + patch * patch_pitch_ + first;
-          transform_pixels<R + 1, R>(
-              from, s.layout.strides, count,
-              [](const auto& line) { return input_factors<R>(line); }, to, factor_step_);
-        }
+      for (int64_t done = 0; done < count; done += part) {
+        A* to = factors_.data() + (first + done) / part * part_step_;
+        for (int64_t square : in_stage_)
+          for (const Patch<R>& patch : patches) {
+            transform_pixels<R + 1, R>(
+                staged_ + square + patch.offset + done, stage_steps_, std::min(part, count - done),
+                [](const auto& line) { return input_factors<R>(line); }, to, factor_step_);
+            to += part;
+          }
+      }
     }
   }
 
+  // Weights that are not shared are transformed a part at a time, which then stays in cache.
   void multiply_factors(int64_t group, int64_t output, int64_t phase) {
-    if (!shared_packed_) s.pack(group, output, {phase, 1}, packed_.data(), spare_.data());
-    const A* packed =
-        shared_packed_ ? shared_packed_ + s.packed_offset(group, output, phase) : packed_.data();
-
-    const int64_t width = s.panel_width(output), terms = s.terms(phase);
-    // Patches lie end to end unless the channels are ragged; then each gets chains of its own.
-    const int64_t stretch = patch_pitch_ == s.inputs ? terms : s.inputs;
-    const int64_t part = even_part(stretch, s.kPanelDepth, kChain<R>);
+    const int64_t width = s.panel_width(output), patches = s.patches[phase].size();
     Product<A> p;
     p.rows = factor_rows_.data();
     p.row_count = in_stage_.size();
-    p.depth = depth_.data();
     p.panel_step = width;
     p.columns = static_cast<int>(width / L);
     p.result_rows = product_rows_.data();
     p.chain = kChain<R>;
-    for (int64_t factor = 0; factor < kFactors; ++factor) {
+    const auto add_terms = [&](int64_t factor, const A* panel, int64_t first, int64_t count) {
+      p.table = factors_.data() + factor * factor_step_;
+      p.depth = depth_.data() + first;
+      p.depth_count = std::min(count, s.most_terms - first);
+      p.panel = panel;
       p.result = products_.data() + factor * product_step_;
-      const A* table = factors_.data() + factor * factor_step_;
-      for (int64_t done = 0; done < terms; done += stretch, table += patch_pitch_)
-        for (int64_t first = 0; first < stretch; first += part) {
-          p.table = table + first;
-          p.depth_count = std::min(part, stretch - first);
-          p.panel = packed + factor * s.factor_step() + (done + first) * width;
-          p.start = done + first == 0 ? kZeros<A> : nullptr;
-          multiply(Form::scalar_by_vector, p);
-        }
+      p.start = first == 0 ? kZeros<A> : nullptr;
+      multiply(Form::scalar_by_vector, p);
+    };
+    if (shared_packed_) {
+      const A* packed = shared_packed_ + s.packed_offset(group, output, phase);
+      const int64_t count = even_part(s.most_terms, kPanelDepth, kChain<R>);
+      for (int64_t factor = 0; factor < kFactors; ++factor, packed += s.factor_step(s.most_terms))
+        for (int64_t first = 0; first < s.most_terms; first += count)
+          add_terms(factor, packed + first * width, first, count);
+      return;
+    }
+    const int64_t step = s.factor_step(s.kPartTerms);
+    p.lookahead = &lookahead_;
+    for (int64_t input = 0; input < s.inputs; input += s.part()) {
+      s.pack(group, output, input, {phase, 1}, packed_.data(), step, spare_.data());
+      const bool is_last = input + s.part() >= s.inputs;
+      look_ahead_to(group, is_last ? output + s.panel : output, is_last ? 0 : input + s.part());
+      for (int64_t factor = 0; factor < kFactors; ++factor)
+        add_terms(factor, packed_.data() + factor * step, input * patches, s.kPartTerms);
     }
   }
 
+  void look_ahead_to(int64_t group, int64_t output, int64_t input) {
+    lookahead_.restart();
+    if (output < s.outputs)
+      look_ahead(lookahead_, c.weight, s.weight_offset(group, output, input),
+                 box_of_weights(c.weight, std::min(s.part(), s.inputs - input),
+                                s.outputs_from(output), 1));
+  }
+
   void transform_products(const Tile& tile, int64_t width, const A* bias, A* sums) {
-    const Point steps = result_steps();
+    const Point steps = within_square(s.plan, result_steps());
     const int64_t per_sample = in_tile_.size() / tile.size[0], step = product_step_;
     for (int64_t sample = 0; sample < tile.size[0]; ++sample) {
       Vec<A> probe{};  // stays zero while every sum is finite
@@ -206,18 +237,20 @@ class Worker {
   const A *shared_packed_, *bias_;
   std::atomic<bool>* failed_;
 
-  const int64_t most_squares_ = volume(s.tiling.size) / 4, patch_pitch_ = round_up(s.inputs, L);
-  const int64_t term_pitch_ = pitch_for<A>(s.most_terms / s.inputs * patch_pitch_);
-  const int64_t factor_step_ = pitch_for<A>(most_squares_ * term_pitch_);
+  const int64_t most_squares_ = volume(s.tiling.size) / 4;
+  // The inputs' factors are [factor][part][square][patch][input].
+  const int64_t part_step_ = most_squares_ * s.kPartTerms;
+  const int64_t factor_step_ = pitch_for<A>(ceil_div(s.inputs, s.part()) * part_step_);
   const int64_t product_step_ = pitch_for<A>(most_squares_ * s.panel);
+  const Point stage_steps_ = within_square(s.plan, s.layout.strides);
   Stage<A> stage_{s.layout};
   ResultTile<A> tile_{c, s.tiling.size, s.output_block, false};
   cpu::Scratch<A> factors_{kFactors * factor_step_}, products_{kFactors * product_step_};
-  cpu::Scratch<A> packed_{shared_packed_ ? 0 : kFactors * s.factor_step()};
+  cpu::Scratch<A> packed_{shared_packed_ ? 0 : kFactors * s.factor_step(s.kPartTerms)};
   cpu::Scratch<A> spare_{shared_packed_ ? 0 : s.spare_elements()};
 
   const A* staged_ = nullptr;
-
+  Lookahead lookahead_;
   std::vector<int64_t> in_stage_, in_tile_, depth_, factor_rows_, product_rows_;
 };
 
@@ -236,8 +269,11 @@ void run(const Context& context, const Correlation& c, std::atomic<bool>* failed
     const cpu::Scratch<A> spare(s.spare_elements());
     queue.for_each([&](int64_t task) {
       const int64_t output = take_block(task, s.outputs, s.panel).first, group = task;
-      s.pack(group, output, {0, c.phase_count()}, packed.data() + s.packed_offset(group, output, 0),
-             spare.data());
+      A* to = packed.data() + s.packed_offset(group, output, 0);
+      for (int64_t input = 0; input < s.inputs;
+           input += s.part(), to += s.kPartTerms * s.panel_width(output))
+        s.pack(group, output, input, {0, c.phase_count()}, to, s.factor_step(s.most_terms),
+               spare.data());
     });
   });
 

@@ -28,7 +28,7 @@ struct Schedule {
   const int64_t output_block = even_part(outputs, 128, panel);
   const WeightBlocks blocks{weight,      groups,       1,
                             input_block, output_block, round_up(output_block, L)};
-  const Tiling tiling{x.batch(), plan, 4 * 64, {1, 1, 2, 2}};
+  const Tiling tiling = tiling_of_squares(x.batch(), plan, 64);
   const Plan y_plan = plan_of_cotangent(plan, y);
   const StageLayout x_layout{plan, x, tiling.size, input_block, Arrangement::channels_last};
   const StageLayout y_layout{y_plan, y, tiling.size, output_block, Arrangement::channels_last};
@@ -61,22 +61,21 @@ class Worker {
 
   void transform_tile(const Block& b, const Tile& tile) {
     const A* x = x_stage_.load(tile, {b.groups.first * s.inputs + b.inputs.first, b.inputs.count});
-    list_squares(squares_, tile.size, s.x_layout.strides);
+    list_squares(squares_, s.plan, tile.size, s.x_layout.strides);
     for (std::size_t i = 0; i < squares_.size(); ++i)
       for (std::size_t patch = 0; patch < s.patches.size(); ++patch)
         transform_pixels<R + 1, R>(
-            x + squares_[i] + s.patches[patch].offset, s.x_layout.strides, b.inputs.count,
+            x + squares_[i] + s.patches[patch].offset, x_steps_, b.inputs.count,
             [](const auto& line) { return input_factors<R>(line); },
             &x_factors_[i * x_pitch_ + patch * patch_pitch_], x_step_);
 
     const A* y =
         y_stage_.load(tile, {b.groups.first * s.outputs + b.outputs.first, b.outputs.count});
-    list_squares(squares_, tile.size, s.y_layout.strides);
+    list_squares(squares_, s.plan, tile.size, s.y_layout.strides);
     for (int64_t output = 0; output < b.outputs.count; output += s.panel)
       for (std::size_t i = 0; i < squares_.size(); ++i)
         transform_pixels<2, R>(
-            y + squares_[i] + output, s.y_layout.strides,
-            std::min(s.panel, b.outputs.count - output),
+            y + squares_[i] + output, y_steps_, std::min(s.panel, b.outputs.count - output),
             [](const auto& line) { return cotangent_factors<R>(line); },
             &y_factors_[output * most_squares_ + i * s.panel], y_step_);
   }
@@ -139,6 +138,8 @@ class Worker {
   const int64_t x_step_ = pitch_for<A>(most_squares_ * x_pitch_);
   const int64_t y_step_ = pitch_for<A>(most_squares_ * outputs_),
                 sum_step_ = pitch_for<A>(most_terms_ * outputs_);
+  const Point x_steps_ = within_square(s.plan, s.x_layout.strides),
+              y_steps_ = within_square(s.plan, s.y_layout.strides);
   Stage<A> x_stage_{s.x_layout}, y_stage_{s.y_layout};
   cpu::Scratch<A> x_factors_{kFactors * x_step_}, y_factors_{kFactors * y_step_},
       factor_sums_{kFactors * sum_step_};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/convolution/stage.h"
+#include "cpu/convolution/winograd.h"
 #include "cpu/simd.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution::winograd {
@@ -80,7 +81,8 @@ TORCHNNX_INLINE void transform_pixels(const A* from, const Point& strides, int64
         [&](int h, int w, Vec<A> value) { store(to + (h * (R + 1) + w) * factor_step, value); });
 }
 
-// An R x R part of the kernel whose taps are one position apart. It acts as more input channels.
+// An R x R part of the kernel whose taps are as far apart as a square's positions. It acts as more
+// input channels.
 template <int R>
 struct Patch {
   int64_t offset;  // of its first tap in the stage
@@ -92,8 +94,8 @@ std::vector<Patch<R>> patches_of(const StageLayout& layout, const PerAxis& phase
                                  const View& weight) {
   std::vector<Patch<R>> patches;
   for (const StagedTap& d : layout.taps(0, phase[0]))
-    for (const Series& rows : layout.series(1, phase[1], R))
-      for (const Series& columns : layout.series(2, phase[2], R)) {
+    for (const Series& rows : layout.series(1, phase[1], R, spacing(layout.plan[1])))
+      for (const Series& columns : layout.series(2, phase[2], R, spacing(layout.plan[2]))) {
         Patch<R>& patch = patches.emplace_back();
         patch.offset = combine(d, rows[0], columns[0], weight).offset;
         for (int h = 0; h < R; ++h)
@@ -106,14 +108,30 @@ std::vector<Patch<R>> patches_of(const StageLayout& layout, const PerAxis& phase
 // The plan with its positions rounded up to whole squares.
 inline Plan padded(Plan plan) {
   for (int axis : {1, 2})
-    plan[axis].result = round_up<int64_t>(plan[axis].positions(), 2) * plan[axis].phases;
+    plan[axis].result =
+        round_up(plan[axis].positions(), 2 * spacing(plan[axis])) * plan[axis].phases;
   return plan;
 }
 
-inline void list_squares(std::vector<int64_t>& offsets, const Point& size, const Point& strides) {
+// About so many squares to a tile.
+inline Tiling tiling_of_squares(int64_t batch, const Plan& plan, int64_t squares) {
+  return {batch, plan, 4 * squares, {1, 1, 2 * spacing(plan[1]), 2 * spacing(plan[2])}};
+}
+
+// From the strides of a position, those of a square's rows and columns.
+inline Point within_square(const Plan& plan, const Point& strides) {
+  return {0, 0, strides[2] * spacing(plan[1]), strides[3] * spacing(plan[2])};
+}
+
+inline void list_squares(std::vector<int64_t>& offsets, const Plan& plan, const Point& size,
+                         const Point& strides) {
+  const int64_t down = spacing(plan[1]), across = spacing(plan[2]);
   offsets.clear();
-  append_offsets(offsets, 0, {size[0], size[1], size[2] / 2, size[3] / 2},
-                 {strides[0], strides[1], 2 * strides[2], 2 * strides[3]});
+  for (int64_t n = 0; n < size[0]; ++n)
+    for (int64_t d = 0; d < size[1]; ++d)
+      append_offsets(offsets, n * strides[0] + d * strides[1],
+                     {size[2] / (2 * down), down, size[3] / (2 * across), across},
+                     {2 * down * strides[2], strides[2], 2 * across * strides[3], strides[3]});
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution::winograd
