@@ -57,6 +57,7 @@ void multiply_blocks(const Product<A>& p, int64_t first_row, int64_t blocks) {
   const int64_t column_step = F == Form::vector_by_vector ? p.panel_column_step : kColumnWidth;
   const int64_t panel_step = p.panel_step;
   const int64_t* const depth_end = p.depth + p.depth_count;
+  const bool is_short = F == Form::scalar_by_vector && p.short_chains;
 
   for (int64_t first = first_row; blocks > 0; --blocks, first += Rows) {
     if (p.lookahead) p.lookahead->step();
@@ -66,16 +67,29 @@ void multiply_blocks(const Product<A>& p, int64_t first_row, int64_t blocks) {
     const A *panel = p.panel, *start = p.start;
     const int64_t* depth = p.depth;
     do {
-      V sums[Rows][Columns];
-      TORCHNNX_UNROLL
-      for (int i = 0; i < Rows; ++i) {
+      V sums[Rows][Columns], earlier[Rows][Columns];
+      const auto each = [](auto body) __attribute__((always_inline)) {
         TORCHNNX_UNROLL
-        for (int j = 0; j < Columns; ++j) sums[i][j] = V{};
-      }
+        for (int i = 0; i < Rows; ++i) {
+          TORCHNNX_UNROLL
+          for (int j = 0; j < Columns; ++j) body(i, j);
+        }
+      };
+      const int64_t* const sum_end =
+          is_short ? depth + std::min(kShortSum, depth_end - depth) : depth_end;
+      for (bool is_first = true;; is_first = false) {
+        each([&](int i, int j) __attribute__((always_inline)) { sums[i][j] = V{}; });
+        const int64_t* const end =
+            is_short ? depth + std::min(kShortChain, sum_end - depth) : sum_end;
 #pragma GCC unroll 4
-      for (const int64_t* end = depth + std::min(p.chain, depth_end - depth); depth != end;
-           ++depth, panel += panel_step)
-        add_term<F>(sums, rows, *depth, panel, column_step);
+        for (; depth != end; ++depth, panel += panel_step)
+          add_term<F>(sums, rows, *depth, panel, column_step);
+        if (!is_first)
+          each([&](int i, int j) __attribute__((always_inline)) { sums[i][j] += earlier[i][j]; });
+        if (!is_short || depth == sum_end) break;
+        each([&](int i, int j) __attribute__((always_inline)) { earlier[i][j] = sums[i][j]; });
+        asm volatile("" : "+m"(earlier));  // in memory, and not in the chain's registers
+      }
 
       const auto finish = [&](auto addend) __attribute__((always_inline)) {
         const int64_t step = kScalarPanel ? p.result_column_step : kLanes<A>;

@@ -20,6 +20,10 @@ enum class Form {
   diagonal,          // lane by lane, and each column has its own vector of the table
 };
 
+// A more accurate order: chains of kShortChain terms, whose sums are added to each other and, after
+// kShortSum terms, to the result.
+constexpr int64_t kShortChain = 16, kShortSum = 64;
+
 constexpr int most_columns(Form form) {
   return kRegisters > 16 ? 4 : form == Form::diagonal ? 2 : form == Form::scalar_by_vector ? 3 : 4;
 }
@@ -38,7 +42,7 @@ struct Product {
   int64_t row_count;
   const int64_t* depth;
   int64_t depth_count;
-  int64_t chain = INT64_MAX;  // terms after which a sum is added to the result and begun anew
+  bool short_chains = false;  // for scalar_by_vector
 
   const A* panel;
   int64_t panel_step, panel_column_step;

@@ -2,7 +2,8 @@
 // window, and 9 in place of 16 for each 2x2 window that a 4x4 one with stride 2 splits into.
 //
 // The transforms subtract inputs from each other, which would turn an infinity into NaN, so what
-// comes out not finite is computed again without them.
+// comes out not finite is computed again without them. They also magnify rounding errors, which
+// the product's short chains make up for.
 #pragma once
 
 #include "cpu/convolution/correlation.h"

@@ -12,7 +12,7 @@ namespace {
 // squares' inputs, and then runs one product per factor and panel.
 template <class A, int R>
 struct Schedule {
-  static constexpr int64_t L = kLanes<A>, kFactors = (R + 1) * (R + 1), kPartTerms = 64;
+  static constexpr int64_t L = kLanes<A>, kFactors = (R + 1) * (R + 1), kPartTerms = kShortSum;
   static constexpr int64_t kFewOutputs = 64;  // that are worth transforming the inputs again
 
   const Correlation& c;
@@ -49,7 +49,7 @@ struct Schedule {
   int64_t panel_width(int64_t output) const {
     return round_up(std::min(panel, outputs - output), L);
   }
-  // The terms of a sum are [part of the inputs][patch][input]; a part is a whole number of chains.
+  // The terms of a sum are [part of the inputs][patch][input]; a part is one short sum.
   int64_t part() const { return kPartTerms / patches[0].size(); }
   // The transformed weights are [group][panel][phase][factor][term][output]. A cache line between
   // factors keeps a transform's stores out of each other's cache sets.
@@ -169,7 +169,7 @@ class Worker {
     p.panel_step = width;
     p.columns = static_cast<int>(width / L);
     p.result_rows = product_rows_.data();
-    p.chain = kChain<R>;
+    p.short_chains = true;
     const auto add_terms = [&](int64_t factor, const A* panel, int64_t first, int64_t count) {
       p.table = factors_.data() + factor * factor_step_;
       p.depth = depth_.data() + first;
@@ -181,7 +181,7 @@ class Worker {
     };
     if (shared_packed_) {
       const A* packed = shared_packed_ + s.packed_offset(group, output, phase);
-      const int64_t count = even_part(s.most_terms, kPanelDepth, kChain<R>);
+      const int64_t count = even_part(s.most_terms, kPanelDepth, kShortSum);
       for (int64_t factor = 0; factor < kFactors; ++factor, packed += s.factor_step(s.most_terms))
         for (int64_t first = 0; first < s.most_terms; first += count)
           add_terms(factor, packed + first * width, first, count);

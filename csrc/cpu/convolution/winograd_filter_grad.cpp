@@ -88,7 +88,7 @@ class Worker {
     p.depth_count = squares_.size();
     p.panel_step = s.panel;
     p.result_rows = sum_rows_.data();
-    p.chain = kChain<3>;
+    p.short_chains = true;
     p.start = is_first ? kZeros<A> : nullptr;
     for (int64_t factor = 0; factor < kFactors; ++factor)
       for (int64_t output = 0; output < b.outputs.count; output += s.panel) {

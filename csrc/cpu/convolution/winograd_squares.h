@@ -7,11 +7,6 @@
 
 namespace torchnnx::TORCHNNX_ISA::convolution::winograd {
 
-// The transforms magnify rounding errors. Sums this short make up for that, and leave the error
-// below that of oneDNN's direct kernels.
-template <int R>
-constexpr int64_t kChain = R == 2 ? 16 : 32;
-
 // Along one axis, for R taps: R + 1 inputs and R weights become R + 1 factors each, and the R + 1
 // products become 2 results.
 template <int R, class V>
