@@ -31,7 +31,7 @@ def draw_layer(draw, kind):
             *(axes if draw.random() < 0.5 else axes[:1] * rank), strict=True
         )
         padding = tuple(draw.choice([0, k // 2, 3]) for k in kernel)
-        longest = {1: 400, 2: draw.choice([10, 40]), 3: 12}[rank]
+        longest = {1: 400, 2: draw.choice([10, 60]), 3: 12}[rank]
         size = tuple(max(draw.randint(1, longest), 2 * k) for k in kernel)
         channels, batch = CHANNELS[kind](draw), draw.choice([2, 3, 9])
         layer = Layer(size, kernel, *channels, stride, padding, dilation, batch)

@@ -10,7 +10,9 @@ template <class A>
 class Worker {
  public:
   Worker(const Schedule<A>& schedule, const A* packed, const A* bias)
-      : s(schedule), shared_packed_(packed), bias_(bias) {}
+      : s(schedule), shared_packed_(packed), bias_(bias) {
+    if (s.unstaged) unstaged_.emplace(c.plan, c.source, c.weight, s.output_block);
+  }
 
   void run(int64_t index) {
     const Task task = s.task(index);
@@ -23,9 +25,9 @@ class Worker {
                         ? c.result.as<A>() + offset_of(c.result, covered.origin, channels.first)
                         : tile_.data();
 
-    for (int64_t input = 0; input < s.chunks * s.chunk; input += s.chunk) {
+    if (unstaged_) multiply_unstaged(task, covered.size, sums);
+    for (int64_t input = 0; input < s.chunks * s.chunk && !unstaged_; input += s.chunk) {
       const A* staged = stage_.load(task.tile, s.source_channels(task, input));
-
       for (int64_t g = 0; g < task.groups.count; ++g)
         multiply_chunk(staged + g * s.inputs * s.layout.channel_stride, task.groups.first + g,
                        task.outputs, input, sums + g * s.outputs * sum_channel_stride_);
@@ -60,6 +62,7 @@ class Worker {
     rows_.clear();
     sum_rows_.clear();
     listed_.clear();
+    if (unstaged_) return;
     for (const Chain& chain : s.chains) {
       Point size = covered, from = s.layout.strides;
       Point to = in_place_ ? strides_of(c.result) : tile_.strides();
@@ -88,15 +91,39 @@ class Worker {
     }
   }
 
+  void multiply_unstaged(const Task& task, const Point& covered, A* sums) {
+    for (int64_t done = 0; done < task.outputs.count; done += s.panel) {
+      const int64_t output = task.outputs.first + done, width = s.panel_width(output);
+      const A* weights = panel(0, output, 0);
+      for (const Chain& chain : s.chains) {
+        Tile positions = task.tile;
+        Pixels<A> result{sums + done, in_place_ ? strides_of(c.result) : tile_.strides()};
+        for (int axis = 0; axis < kAxes; ++axis) {
+          const int64_t phases = c.plan[axis].phases;
+          positions.size[1 + axis] = ceil_div(covered[1 + axis] - chain.phase[axis], phases);
+          result.data += chain.phase[axis] * result.strides[1 + axis];
+          result.strides[1 + axis] *= phases;
+        }
+        unstaged_->multiply(positions, {output, width}, chain.taps, weights, width, bias_ + output,
+                            result);
+        weights += chain.taps.size() * width;
+      }
+    }
+  }
+
+  const A* panel(int64_t group, int64_t output, int64_t input) {
+    if (shared_packed_) return shared_packed_ + s.packed_offset(group, output, input);
+    s.pack(group, output, input, packed_.data(), spare_.data());
+    return packed_.data();
+  }
+
   void multiply_chunk(const A* staged, int64_t group, Range outputs, int64_t input, A* sums) {
     for (int64_t done = 0; done < outputs.count; done += s.panel) {
       const int64_t output = outputs.first + done, width = s.panel_width(output);
-      if (!shared_packed_) s.pack(group, output, input, packed_.data(), spare_.data());
       Product<A> p;
       p.lookahead = lookahead_.is_idle() ? nullptr : &lookahead_;
       p.table = staged + (s.diagonal ? done : 0);
-      p.panel =
-          shared_packed_ ? shared_packed_ + s.packed_offset(group, output, input) : packed_.data();
+      p.panel = panel(group, output, input);
       p.panel_step = width;
       p.columns = static_cast<int>(s.planar ? width : width / L);
       p.result = sums + done * sum_channel_stride_;
@@ -129,6 +156,7 @@ class Worker {
   cpu::Scratch<A> packed_{shared_packed_ ? 0 : s.chunk * s.taps * s.panel};
   cpu::Scratch<A> spare_{shared_packed_ ? 0 : s.spare_elements()};
 
+  std::optional<Unstaged<A>> unstaged_;
   Lookahead lookahead_;
   Point listed_for_{};
   bool in_place_ = false, sliding_ = false;

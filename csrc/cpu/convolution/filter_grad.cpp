@@ -1,8 +1,11 @@
 #include "cpu/convolution/filter_grad.h"
 
+#include <optional>
+
 #include "cpu/convolution/lanes.h"
 #include "cpu/convolution/product.h"
 #include "cpu/convolution/slabs.h"
+#include "cpu/convolution/unstaged.h"
 #include "cpu/transpose.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -29,6 +32,8 @@ struct Schedule {
   const Form form = diagonal ? Form::diagonal
                     : planar ? Form::vector_by_vector
                              : Form::scalar_by_vector;
+  const bool unstaged =
+      diagonal && needs_no_stage<A>(plan, taps, x) && needs_no_stage<A>(plan, taps, y);
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
   const bool slides =
       ((diagonal && taps > 9) || (planar && outputs == 1)) && y.size[3] >= 3 && has_series(plan[1]);
@@ -44,11 +49,14 @@ struct Schedule {
   const int64_t output_block = even_part(outputs,
                                          planar                 ? 16
                                          : taps > 576           ? 1
+                                         : unstaged             ? 256
                                          : diagonal && taps > 9 ? 32
                                                                 : 128,
                                          slides ? column : panel);
   const int64_t group_block = group_block_size();
-  const int64_t staged_channels = diagonal ? output_block : group_block * input_block;
+  const int64_t staged_channels = unstaged   ? 0
+                                  : diagonal ? output_block
+                                             : group_block * input_block;
   const int64_t y_block = (group_block - 1) * outputs + round_up(output_block, column);
   const Tiling tiling = bounded_tiling(plan, x, tile_positions(), planar ? L : 1, staged_channels);
   const StageLayout layout{plan, x, tiling.size, staged_channels, arrangement()};
@@ -103,6 +111,7 @@ template <class A>
 class Worker {
  public:
   explicit Worker(const Schedule<A>& schedule) : s(schedule) {
+    if (s.unstaged) unstaged_.emplace(s.plan, s.x, s.weight, s.output_block);
     if (s.outputs % s.column || s.planar) std::fill_n(y_tile_.data(), y_elements(), A{});
   }
 
@@ -110,12 +119,17 @@ class Worker {
     const auto& [b, tiles] = slab;
     if (b.inputs.count * s.taps != static_cast<int64_t>(rows_.size())) list_rows(b.inputs.count);
     // A whole block's first products set every sum.
-    const bool starts = !s.planar && !s.slides && b.groups.count == s.group_block &&
+    const bool starts = !s.planar && !s.slides && !s.unstaged && b.groups.count == s.group_block &&
                         b.inputs.count == s.input_block && b.outputs.count == s.output_block;
     if (!starts && !s.planar) std::fill_n(sums, s.blocks.elements(), A{});
     if (s.planar) std::fill_n(lane_sums_.data(), 2 * s.blocks.elements() * L, A{});
     for (int64_t index = tiles.first; index < tiles.first + tiles.count; ++index) {
       const Tile tile = s.tiling[index];
+      if (unstaged_) {
+        const A* y = s.y.template as<A>() + offset_of(s.y, tile.origin, b.outputs.first);
+        unstaged_->add_products(tile, b.outputs, {y, strides_of(s.y)}, sums, s.blocks.pitch);
+        continue;
+      }
       lookahead_.restart();
       if (s.waits_for_memory && index + 1 < tiles.first + tiles.count)
         look_ahead_to(b, s.tiling[index + 1]);
@@ -142,6 +156,7 @@ class Worker {
   static constexpr int64_t L = kLanes<A>;
 
   int64_t y_elements() const {
+    if (s.unstaged) return 0;
     return s.planar ? s.y_block * y_pitch_ : volume(s.tiling.size) * y_pitch_;
   }
 
@@ -243,6 +258,7 @@ class Worker {
   cpu::Scratch<A> y_tile_{y_elements()}, lane_sums_{s.planar ? 2 * s.blocks.elements() * L : 0};
   std::vector<int64_t> rows_, sum_rows_, depth_[2], y_tops_[2];
   std::vector<std::uint8_t> runs_;
+  std::optional<Unstaged<A>> unstaged_;
   Lookahead lookahead_;
   Point listed_for_[2] = {};
 };

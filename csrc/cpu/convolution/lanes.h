@@ -25,8 +25,7 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
 // short for the processor's prefetcher; for the rest, it pays only beyond the caches.
 inline bool looks_ahead(Lanes lanes, const View& source) {
   const int64_t bytes = source.numel() * size_of(source.dtype);
-  return lanes == Lanes::pixels ? bytes > (1 << 20)
-                                : lanes == Lanes::channels && bytes > (12 << 20);
+  return lanes == Lanes::pixels ? bytes > (1 << 20) : lanes == Lanes::channels && bytes > (4 << 20);
 }
 
 // How to stage `channels` channels of the source at a time.

@@ -79,6 +79,25 @@ void multiply_sliding(Form form, const Product<A>& product, const Slide& slide);
 template <class A>
 void sum_sliding(const Product<A>& product, const Slide& slide, const int64_t* panel_tops);
 
+// Calls body(value) with a value from 1 to Most as a constant.
+template <int Most, class Body>
+TORCHNNX_INLINE void with_constant(int64_t value, Body body) {
+  if (Most == 1 || value == Most) return body(std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) with_constant<Most - 1>(value, body);
+}
+
+// Calls body(size, first) on the fewest blocks of nearly equal size, which is a constant.
+template <int Most, class Body>
+TORCHNNX_INLINE void for_each_block(int64_t total, Body body) {
+  const int64_t blocks = ceil_div<int64_t>(total, Most),
+                least = blocks > 1 ? total / blocks : total;
+  for (int64_t first = 0, left = blocks; left > 0; --left) {
+    const int64_t size = least + (total - first > left * least);
+    with_constant<Most>(size, [&](auto constant) { body(constant, first); });
+    first += size;
+  }
+}
+
 template <bool Broadcast, class A>
 TORCHNNX_INLINE Vec<A> operand(const A* from) {
   if constexpr (Broadcast)

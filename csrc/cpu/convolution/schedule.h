@@ -4,6 +4,7 @@
 #include "cpu/convolution/correlation.h"
 #include "cpu/convolution/lanes.h"
 #include "cpu/convolution/product.h"
+#include "cpu/convolution/unstaged.h"
 #include "cpu/threads.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -40,6 +41,7 @@ struct Schedule {
   const Form form = diagonal ? Form::diagonal
                     : planar ? Form::vector_by_scalar
                              : Form::scalar_by_vector;
+  const bool unstaged = diagonal && needs_no_stage<A>(c.plan, taps, c.source);
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
   const int64_t panel = panel_size();
   const int64_t chunk = chunk_size(), chunks = std::max<int64_t>(ceil_div(inputs, chunk), 1);
@@ -49,7 +51,7 @@ struct Schedule {
                                    : diagonal ? (taps <= 9 ? 256 : 32)
                                               : 128,
                                    panel);
-  const int64_t staged_channels = diagonal ? output_block : group_block * chunk;
+  const int64_t staged_channels = unstaged ? 0 : diagonal ? output_block : group_block * chunk;
   const double cycles;
   const int threads;
   const Tiling tiling = make_tiling();

@@ -6,13 +6,6 @@ namespace {
 
 constexpr int kMostHeight = kRegisters > 16 ? 16 : 10;
 
-// Calls body(length) with the length as a constant.
-template <int Length = kLongestRun, class Body>
-TORCHNNX_INLINE void with_length(int length, Body body) {
-  if (Length == 1 || length == Length) return body(std::integral_constant<int, Length>{});
-  if constexpr (Length > 1) with_length<Length - 1>(length, body);
-}
-
 template <class A>
 TORCHNNX_INLINE Vec<A> next_row(const A*& from, int64_t step) {
   const Vec<A> value = in_register(load(from));
@@ -51,7 +44,7 @@ __attribute__((noinline)) void slide_block(const Product<A>& p, const Slide& sli
       for (const int64_t* depth = p.depth; depth != depth_end; ++run) {
         if (p.lookahead) p.lookahead->step();
         const A* const first = table + *depth;
-        with_length(*run, [&](auto length) __attribute__((always_inline)) {
+        with_constant<kLongestRun>(*run, [&](auto length) __attribute__((always_inline)) {
           add_run<length, ScalarPanel>(sums, first, table_step, panel, panel_step);
         });
         depth += *run;
@@ -100,7 +93,7 @@ __attribute__((noinline)) void sum_block(const Product<A>& p, const Slide& slide
       const std::uint8_t* run = slide.runs;
       for (int64_t row = 0; row < p.row_count; row += *run++) {
         if (p.lookahead) p.lookahead->step();
-        with_length(*run, [&](auto length) __attribute__((always_inline)) {
+        with_constant<kLongestRun>(*run, [&](auto length) __attribute__((always_inline)) {
           sum_run<length>(panel, table + p.rows[row], table_step, p.result + lane,
                           p.result_rows + row);
         });
@@ -108,27 +101,12 @@ __attribute__((noinline)) void sum_block(const Product<A>& p, const Slide& slide
     }
 }
 
-template <class Body, int... Index>
-void for_each_block(int64_t total, Body body, std::integer_sequence<int, Index...>) {
-  for (int64_t top = 0, blocks = ceil_div<int64_t>(total, kMostHeight); blocks > 0; --blocks) {
-    const int64_t height = (total - top) / blocks;
-    ((height == Index + 1 ? body(std::integral_constant<int, Index + 1>{}, top) : void()), ...);
-    top += height;
-  }
-}
-
-// Calls body(height, top) on blocks of nearly equal height, which is a constant.
-template <class Body>
-void for_each_block(int64_t total, Body body) {
-  for_each_block(total, body, std::make_integer_sequence<int, kMostHeight>());
-}
-
 }  // namespace
 
 template <class A>
 void multiply_sliding(Form form, const Product<A>& product, const Slide& slide) {
   if (product.row_count <= 0) return;
-  for_each_block(slide.height, [&](auto height, int64_t top) {
+  for_each_block<kMostHeight>(slide.height, [&](auto height, int64_t top) {
     if (form == Form::vector_by_scalar) return slide_block<A, true, height>(product, slide, top);
     slide_block<A, false, height>(product, slide, top);
   });
@@ -136,7 +114,7 @@ void multiply_sliding(Form form, const Product<A>& product, const Slide& slide) 
 
 template <class A>
 void sum_sliding(const Product<A>& product, const Slide& slide, const int64_t* panel_tops) {
-  for_each_block(slide.height, [&](auto height, int64_t top) {
+  for_each_block<kMostHeight>(slide.height, [&](auto height, int64_t top) {
     sum_block<A, height>(product, slide, panel_tops, top);
   });
 }
