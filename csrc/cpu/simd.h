@@ -123,7 +123,17 @@ namespace detail {
 
 template <int N>
 TORCHNNX_INLINE Vec<float, N> widen(Vec<std::uint16_t, N> bits, BFloat16) {
-  return bit_cast<Vec<float, N>>(convert<Vec<std::uint32_t, N>>(bits) << 16);
+  using Wide = Vec<std::uint32_t, N>;
+  Wide wide = convert<Wide>(bits);
+  // GCC would widen a half of the lanes at a time.
+#ifdef __AVX512F__
+  if constexpr (N == 16)
+    wide = bit_cast<Wide>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(bits)));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) wide = bit_cast<Wide>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(bits)));
+#endif
+  return bit_cast<Vec<float, N>>(wide << 16);
 }
 
 template <int N>
@@ -131,7 +141,15 @@ TORCHNNX_INLINE Vec<std::uint16_t, N> narrow(Vec<float, N> value, BFloat16) {
   using Bits = Vec<std::uint32_t, N>;
   const Bits all = bit_cast<Bits>(value);
   const Bits rounded = (all + 0x7fff + (all >> 16 & 1)) >> 16;
-  return convert<Vec<std::uint16_t, N>>(value != value ? splat<Bits>(0x7fc0) : rounded);
+  const Bits result = value != value ? splat<Bits>(0x7fc0) : rounded;
+#ifdef __AVX2__
+  if constexpr (N == 8) {
+    const __m256i lanes = bit_cast<__m256i>(result);
+    return bit_cast<Vec<std::uint16_t, N>>(
+        _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
+  }
+#endif
+  return convert<Vec<std::uint16_t, N>>(result);
 }
 
 template <int N>

@@ -1,5 +1,5 @@
-// Stores that bypass the caches. An ordinary store first reads its line from memory, which is a
-// third of an activation's traffic.
+// Loads that run ahead of the work, and stores that bypass the caches. An ordinary store first
+// reads its line from memory, which is a third of an activation's traffic.
 #pragma once
 
 #include "cpu/simd.h"
@@ -9,6 +9,16 @@
 #endif
 
 namespace torchnnx::TORCHNNX_ISA {
+
+enum class Cache { second = 2, first = 3 };
+
+// The address that results need not be valid.
+template <Cache Level = Cache::first>
+TORCHNNX_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_ahead), 0,
+      static_cast<int>(Level));
+}
 
 // A smaller result may still be in the last-level cache when the next op reads it.
 inline bool worth_streaming(const void* result, int64_t bytes) {

@@ -35,10 +35,9 @@ struct Step {
   // Further ahead than the processor looks by itself while it has this much to compute.
   TORCHNNX_INLINE void prefetch(const T* operand) const {
     constexpr int kBytesAhead = 2048, kCacheLine = 64;
-    const auto ahead = reinterpret_cast<std::uintptr_t>(operand + at[0]) + kBytesAhead;
     TORCHNNX_UNROLL
     for (int offset = 0; offset < kVectors * kVectorBytes; offset += kCacheLine)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + offset));
+      TORCHNNX_ISA::prefetch(operand + at[0], kBytesAhead + offset);
   }
 };
 

@@ -22,7 +22,12 @@ TORCHNNX_INLINE void copy_converted(To* to, const From* from, int64_t stride, in
     const int64_t last = count - kStep;  // the last vector may overlap the one before
     if (stride == 1 && last >= 0) {
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < last; i += kStep) store(to + i, load(from + i));
+      for (int64_t i = 0; i < last; i += kStep) {
+        // The activation's own prefetches see only the staged copy of a half type.
+        if constexpr (is_half_type<From>) prefetch(from + i, 2 * kBlock * sizeof(From));
+        if constexpr (is_half_type<To>) prefetch(to + i, 2 * kBlock * sizeof(To));
+        store(to + i, load(from + i));
+      }
       return store(to + last, load(from + last));
     }
     if (stride == 0 && last >= 0) {

@@ -16,13 +16,11 @@ TORCHNNX_INLINE void scale_block(T* result, const T* values, std::uint8_t* signs
   using A = Accumulator<T>;
   using V = Vec<A>;
   using Words = Vec<std::make_unsigned_t<Lane<Mask<V>>>>;
-  constexpr int kAhead = 2048 / sizeof(T);
   const V factor = splat<V>(slope);
   Words words[kParts] = {};
   if constexpr (!Records) memcpy(words, signs, kLineBytes);
   for (int row = 0; row < static_cast<int>(8 * sizeof(A)); ++row) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(values) +
-                                                     kAhead * sizeof(T)));
+    prefetch(values, 2048);
     TORCHNNX_UNROLL
     for (int part = 0; part < kParts; ++part, values += kLanes<A>, result += kLanes<A>) {
       const V value = load(values);
