@@ -34,8 +34,9 @@ struct JetStack {
   int64_t coordinates, summed, points;
   std::vector<JetLayer> layers;
   const void* jet;
-  // What `stack` leaves for `stack_grad`, in an order of its own; optional for `stack`. For each
-  // row of the jet, it has room for the outputs of each layer that `saves`, in kSavedMultiples.
+  // What `stack` leaves for `stack_grad`, in the order of one CPU variant; optional for `stack`.
+  // For each row of the jet, it has room for the outputs of each layer that `saves`, in
+  // kSavedMultiples.
   void* saved;
 
   bool saves(const JetLayer& layer) const { return layer.activation || &layer != &layers.back(); }

@@ -172,3 +172,14 @@ def test_convolution_scratch_does_not_grow_with_the_input(layer, algorithm, layo
     for like, call in members:
         with threads(2), memory_cap(like.nbytes + 64 * MIB + 2 * weight.nbytes):
             assert call().shape == like.shape
+
+
+def test_scratch_does_not_grow_with_what_a_dilation_skips():
+    length, outputs = 4_300_000, 2048
+    x = torch.empty(1, length, 32).movedim(-1, 1)  # only its two ends are ever touched
+    x[..., :outputs] = x[..., -outputs:] = 1
+    options = {"dilation": length - outputs, "groups": 2}
+    with threads(1), memory_cap(64 * MIB):
+        y = nx.conv(x, ones(32, 16, 2), **options)
+        gradient = nx.conv_filter_grad(x, y, 2, **options)
+    assert (y == 32).all() and (gradient == 32 * outputs).all()

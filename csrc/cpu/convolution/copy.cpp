@@ -184,6 +184,8 @@ void look_ahead(Lookahead& lookahead, const View& tensor, int64_t offset, Box bo
   Axis axes[2 + kAxes];
   if (!simplify(box, false, axes) || axes[0].to != 1 || axes[0].size * bytes < 64) return;
   const auto& [a, b, c, d, e] = axes;
+  constexpr int64_t kMostStretches = 4096;
+  if (b.size * c.size * d.size * e.size > kMostStretches) return;
   const char* const corner = tensor.as<char>() + offset * bytes;
   for (int64_t l = 0; l < e.size; ++l)
     for (int64_t k = 0; k < d.size; ++k)

@@ -38,7 +38,7 @@ void read_box(const View& tensor, int64_t offset, A* buffer, const Box& box);
 template <class A>
 void write_box(const View& tensor, int64_t offset, const A* buffer, const Box& box);
 
-// Adds the memory of a box to what is fetched early, if it has whole cache lines.
+// Adds the memory of a box to what is fetched early, if it is few runs of whole cache lines.
 void look_ahead(Lookahead& lookahead, const View& tensor, int64_t offset, Box box);
 
 inline void look_ahead(Lookahead& lookahead, const View& tensor, const Tile& pixels,

@@ -71,7 +71,9 @@ Tile source_of(const Plan& plan, Tile tile) {
     int64_t &origin = tile.origin[1 + axis], &size = tile.size[1 + axis];
     const int64_t end = (origin + size - 1) * along.step + along.taps.back().offset + 1;
     origin = std::clamp<int64_t>(origin * along.step + along.taps.front().offset, 0, along.source);
+    const int64_t read = size * along.taps.size();
     size = std::min(end, along.source) - origin;
+    if (size > 2 * read) return {};
   }
   return tile;
 }

@@ -79,7 +79,8 @@ struct Tile {
   Point origin, size;
 };
 
-// The smallest box of the source that holds all that a tile of positions reads.
+// The smallest box of the source that holds all that a tile of positions reads; empty if
+// strides or dilations skip most of it.
 Tile source_of(const Plan& plan, Tile tile);
 
 // A grid of tiles over the positions of a plan.

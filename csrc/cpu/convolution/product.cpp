@@ -76,11 +76,11 @@ void multiply_blocks(const Product<A>& p, int64_t first_row, int64_t blocks) {
         }
       };
       const int64_t* const sum_end =
-          is_short ? depth + std::min(kShortSum, depth_end - depth) : depth_end;
+          is_short ? depth + std::min<int64_t>(kShortSum, depth_end - depth) : depth_end;
       for (bool is_first = true;; is_first = false) {
         each([&](int i, int j) __attribute__((always_inline)) { sums[i][j] = V{}; });
         const int64_t* const end =
-            is_short ? depth + std::min(kShortChain, sum_end - depth) : sum_end;
+            is_short ? depth + std::min<int64_t>(kShortChain, sum_end - depth) : sum_end;
 #pragma GCC unroll 4
         for (; depth != end; ++depth, panel += panel_step)
           add_term<F>(sums, rows, *depth, panel, column_step);

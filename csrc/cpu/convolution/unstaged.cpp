@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "cpu/convolution/product.h"
+#include "cpu/streaming.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
@@ -23,10 +24,7 @@ template <int N, class A>
 TORCHNNX_INLINE void fetch(const A* from, int64_t step, int64_t ahead, int64_t channel) {
   if (ahead == 0 || channel * sizeof(A) % 64 != 0) return;
   TORCHNNX_UNROLL
-  for (int i = 0; i < N; ++i)
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from + i * step) + ahead), 0,
-        2);
+  for (int i = 0; i < N; ++i) prefetch<Cache::second>(from + i * step, ahead);
 }
 
 template <int N, class A>
@@ -118,7 +116,7 @@ void Unstaged<A>::for_each_stretch(const Tile& positions, int64_t channel, const
             const bool is_newest = offset[1] + plan_[1].step > plan_[1].taps.back().offset &&
                                    offset[2] + across.step > across.taps.back().offset;
             stretch.ahead[i] =
-                is_real && is_newest ? plan_[1].step * source_.stride[3] * sizeof(A) : 0;
+                is_real && is_newest ? sizeof(A) * plan_[1].step * source_.stride[3] : 0;
             if (w < end[i]) stop = std::min(stop, w < begin[i] ? begin[i] : end[i]);
           }
           body(stretch, Point{n, d, h, w}, stop - w);
