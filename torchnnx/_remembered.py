@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchnnx._autograd.internals import autocast_enabled, transforms_active
@@ -12,6 +13,7 @@ from torchnnx._kernels.backend import signature
 Check = TypeVar("Check", bound=Callable[..., Any])
 
 _MOST_KINDS = 4096
+_UNKNOWN = object()
 
 
 def remembered(tensors: int) -> Callable[[Check], Check]:
@@ -28,12 +30,12 @@ def remembered(tensors: int) -> Callable[[Check], Check]:
             if is_dynamo_compiling() or autocast_enabled() or transforms_active():
                 return check(*args)
             key = signature(args, tensors)
-            result = results.get(key)
-            if result is None:
+            result = results.get(key, _UNKNOWN)
+            if result is _UNKNOWN:
                 result = check(*args)
                 if len(results) >= _MOST_KINDS:
                     results.clear()
-                if key is not None:
+                if key is not None and not torch.jit.is_tracing():  # where sizes are tensors
                     results[key] = result
             return result
 

@@ -10,7 +10,7 @@ from torchnnx.activation import Activation, resolve
 
 
 @remembered(tensors=3)
-def _checked_channels(x: Tensor, weight: Tensor, bias: Tensor | None) -> int:
+def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     function = "dense"
     check_tensor(function, "x", x)
     check_companion(function, "weight", weight, "x", x, autocast=True)
@@ -20,7 +20,6 @@ def _checked_channels(x: Tensor, weight: Tensor, bias: Tensor | None) -> int:
             "expected (..., in) and (out, in)"
         )
     check_bias(function, bias, x, weight.shape[0])
-    return weight.shape[0]
 
 
 def dense(
@@ -30,7 +29,8 @@ def dense(
 
     `activation` is a name such as "tanh", an activation module, or any other callable.
     """
-    channels = _checked_channels(x, weight, bias)
+    _check_operands(x, weight, bias)
+    channels = weight.shape[0]
     spec, afterwards = resolve("dense", activation, x, channels)
     if x.ndim == 2:
         y = activated_conv(x, weight, bias, DENSE, spec)

@@ -173,3 +173,12 @@ def test_lazily_negated_and_immutable_zero_tensors(case):
         return result, gradients
 
     assert_agrees(case, front_end)
+
+
+def test_a_saved_tensor_hook_that_unpacks_a_subclass(case):
+    inputs = leaves(case.inputs())
+    expected = torch.autograd.grad(scalar(case.ours)(*inputs), inputs)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, Wrapper):
+        result = case.ours(*inputs)
+    actual = torch.autograd.grad(scalar(lambda: result)(), inputs)
+    torch.testing.assert_close([unwrapped(each) for each in actual], expected)

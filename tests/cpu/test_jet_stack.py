@@ -136,7 +136,7 @@ def test_under_a_checkpoint_and_with_batched_cotangents():
     def gradients(f):
         y = checkpoint(lambda x: torchnnx.laplacian(f, x).laplacian, x, use_reentrant=False)
         z = torchnnx.laplacian(f, x).laplacian
-        return grad(y, inputs, cotangents[0]), grad(z, inputs, cotangents, is_grads_batched=True)
+        return [grad(each, inputs, cotangents, is_grads_batched=True) for each in (y, z)]
 
     assert_close(gradients(model), gradients(lambda x: model(x)))
 

@@ -22,6 +22,10 @@ import torchnnx
 from torchnnx._kernels import backend
 
 SHAPE = (3, 5, 271, 263)  # over 2 MiB in every dtype, and no whole number of blocks
+WRAPS = {
+    "plain": lambda op, *args: op(*args),
+    "checkpointed": lambda op, *args: checkpoint(op, *args, use_reentrant=False),
+}
 
 
 def to_order_2(op, x, first, second):
@@ -70,11 +74,10 @@ def test_each_pass_reads_the_signs(monkeypatch):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
-@pytest.mark.parametrize("wrap", [lambda op, x: op(x), checkpoint], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
 def test_third_derivatives(layout, wrap):
-    options = {"use_reentrant": False} if wrap is checkpoint else {}
     assert_same_derivatives(
-        lambda x: wrap(torchnnx.leaky_relu, x.sin(), **options),
+        lambda x: wrap(torchnnx.leaky_relu, x.sin()),
         lambda x: torch.where(x.sin() > 0, x.sin(), 0.01 * x.sin()),
         [random(*SHAPE, layout=layout)],
         order=3,
@@ -90,9 +93,10 @@ def test_zeros_stay_on_the_graph():
     assert not grad(result.sum(), cotangent)[0].any()
 
 
-def test_batched_and_dual_cotangents():
+@pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
+def test_batched_and_dual_cotangents(wrap):
     x, cotangents = random(*SHAPE, requires_grad=True), random(2, *SHAPE)
-    y, expected = torchnnx.leaky_relu(x, 0.5), torch.where(x > 0, cotangents, cotangents / 2)
+    y, expected = wrap(torchnnx.leaky_relu, x, 0.5), torch.where(x > 0, cotangents, cotangents / 2)
     assert_close(grad(y, x, cotangents, is_grads_batched=True, retain_graph=True)[0], expected)
     with forward_ad.dual_level():
         (dual,) = grad(y, x, forward_ad.make_dual(*[each.clone() for each in cotangents]))

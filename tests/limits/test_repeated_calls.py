@@ -57,3 +57,13 @@ def test_what_autocast_allowed_is_refused_outside_it():
         assert torchnnx.conv(x, weight).dtype == torch.bfloat16
     with pytest.raises(TypeError, match="one dtype"):
         torchnnx.conv(x, weight)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_trace_neither_leaves_nor_takes_a_size(is_known):
+    x, weight, wider = torch.randn(2, 6, 7 + is_known), *torch.randn(14, 7 + is_known).split([5, 9])
+    if is_known:
+        torchnnx.dense(x, weight)
+    traced = torch.jit.trace(lambda x, weight: torchnnx.dense(x, weight), (x, weight))
+    assert_close(traced(x, wider), F.linear(x, wider))

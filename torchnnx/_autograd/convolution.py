@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchnnx._autograd.activation import total
@@ -88,12 +89,11 @@ class Conv(Primitive):
 
     @staticmethod
     def plain_backward(ctx: Any, y: Tensor) -> Any:
-        options = ctx.options
-        if options[2] == "vendor":  # whose kernels would follow autocast
-            return None
-        x, weight = ctx.saved_tensors
+        (x, weight), options = ctx.saved_tensors, ctx.options
         is_small = y.numel() * weight.numel() < _FEW_PRODUCTS * weight.shape[0]
-        wanted = ctx.needs_input_grad if is_small else needed(ctx)
+        wanted = (
+            ctx.needs_input_grad if is_small and not torch.is_anomaly_enabled() else needed(ctx)
+        )
         return (
             kernels.conv_data_grad(y, weight, None, *options) if wanted[0] else None,
             kernels.conv_filter_grad(x, y, *options) if wanted[1] else None,

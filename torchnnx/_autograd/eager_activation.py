@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchnnx._autograd.activation import Spec, apply, derivative
-from torchnnx._autograd.internals import is_plain_eager, profiler_enabled
+from torchnnx._autograd.internals import hooks_saved_tensors, is_plain_eager, profiler_enabled
 from torchnnx._autograd.leaky_signs import record_leaky
 from torchnnx._autograd.primitive import Primitive, eager_apply
 from torchnnx._kernels import activation as kernels
@@ -105,7 +105,7 @@ def activated(spec: Spec, x: Tensor) -> Tensor:
         return apply(spec, x)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return kernels.activate(x, spec)
-    if spec[1] == "leaky_relu" and kernels.signs_pay(x):
+    if spec[1] == "leaky_relu" and kernels.signs_pay(x) and not hooks_saved_tensors():
         return record_leaky(x, spec.first)
     return _record(x, spec)
 

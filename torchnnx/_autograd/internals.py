@@ -189,6 +189,14 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def hooks_saved_tensors() -> bool:
+    """Whether what is saved now goes through hooks, as under a checkpoint.
+
+    They may hand back anything, and a recomputation must save the same tensors in any context.
+    """
+    return _saved_tensor_hooks(True) is not None
+
+
 def autograd_context() -> tuple[Any, ...]:
     """Changes when a transform, a level of dual tensors or a checkpoint is entered."""
     return _transform_level(), forward_ad._current_level, _saved_tensor_hooks(True)

@@ -8,7 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnnx._autograd.internals import autocast_enabled, is_plain_eager, profiler_enabled
+from torchnnx._autograd.internals import (
+    autocast_enabled,
+    hooks_saved_tensors,
+    is_plain_eager,
+    profiler_enabled,
+)
 from torchnnx._autograd.laplacian import (
     dense_gradients,
     jet_activation,
@@ -69,10 +74,11 @@ def jet_stack(
     tensors = (jet, *parameters)
     if not is_plain_eager(tensors) or autocast_enabled() or profiler_enabled():
         return None
-    if not kernels.fits(jet, parameters):
+    records = records_gradient(tensors)
+    if not kernels.fits(jet, parameters) or (records and hooks_saved_tensors()):
         return None
     points = jet if jet.ndim == 3 else jet.flatten(1, -2)
-    if records_gradient(tensors):
+    if records:
         result = _record(points, *parameters, (activations, summed))
     else:
         result = kernels.jet_stack(points, parameters, activations, summed, False)[0]

@@ -16,6 +16,7 @@ from torchnnx._autograd.internals import (
     autocast_enabled,
     forward_grad_mode,
     hidden_from_dynamo,
+    hooks_saved_tensors,
     is_plain_eager,
     profiler_enabled,
 )
@@ -60,7 +61,7 @@ class Primitive(torch.autograd.Function):
     allocate: ClassVar[Any]  # the kernel's results, left empty: the fake kernel
     follows_autocast: ClassVar[bool] = False
     # Optional: `backward` in kernels, with an entry for every argument, for plain eager tensors in
-    # a pass that nothing records. It returns None to decline.
+    # a pass that nothing records.
     plain_backward: ClassVar[Any] = None
 
     @staticmethod
@@ -90,10 +91,9 @@ def _function(
             and cotangents[0] is not None
             and not (torch.is_grad_enabled() or ctx.zero_notes)
             and is_plain_eager(cotangents)
-            and not profiler_enabled()
-            and (plain := plain_backward(ctx, *cotangents)) is not None
+            and not (ctx.saved_by_hooks or autocast_enabled() or profiler_enabled())
         ):
-            return plain
+            return plain_backward(ctx, *cotangents)
         gradients: Sequence[Tensor | None]
         if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
             gradients = pruning.keep_promise(ctx)
@@ -116,6 +116,7 @@ def _function(
     function = type(base)(rules.__name__, (base,), {m.__name__: staticmethod(m) for m in methods})
     node_class = internals.node_class_of(function)
     node_class.apply = internals.keep_dynamo_out(backward)  # torch's looks it up at every call
+    node_class.saved_by_hooks = False
     pruning.prepare_for_notes(node_class)
     return function
 
@@ -129,6 +130,8 @@ def eager_apply(rules: type[Primitive], first_result: bool = False) -> Callable[
 
     def forward(ctx: Any, *args: Any) -> Any:
         result = kernel(*args)
+        if hooks_saved_tensors():
+            ctx.saved_by_hooks = True
         # On small tensors, the methods that set these two cost as much as the kernel.
         ctx.materialize_grads, ctx.to_save = False, tuple(save(ctx, result, *args))
         return result[0] if first_result else result
