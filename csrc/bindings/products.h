@@ -32,7 +32,7 @@ inline bool wants_product(const Tensor& x, const Tensor& weight, const Tensor& y
   if (x.numel() == 0 || y.numel() == 0) return false;
   if (views.convolution.algorithm != Algorithm::automatic)
     return views.convolution.algorithm == Algorithm::im2col;
-  return (window.empty() && groups == 1) ||
+  return (window.count == 0 && groups == 1) ||
          views.weight.size[0] / groups * views.weight.size[1] > kMostDirectChannelPairs;
 }
 
