@@ -25,13 +25,7 @@ class Worker {
                         ? c.result.as<A>() + offset_of(c.result, covered.origin, channels.first)
                         : tile_.data();
 
-    if (unstaged_) multiply_unstaged(task, covered.size, sums);
-    for (int64_t input = 0; input < s.chunks * s.chunk && !unstaged_; input += s.chunk) {
-      const A* staged = stage_.load(task.tile, s.source_channels(task, input));
-      for (int64_t g = 0; g < task.groups.count; ++g)
-        multiply_chunk(staged + g * s.inputs * s.layout.channel_stride, task.groups.first + g,
-                       task.outputs, input, sums + g * s.outputs * sum_channel_stride_);
-    }
+    unstaged_ ? multiply_unstaged(task, covered.size, sums) : multiply_staged(task, sums);
     if (!in_place_) tile_.write(covered, channels.first, channels.count);
   }
 
@@ -92,22 +86,20 @@ class Worker {
   }
 
   void multiply_unstaged(const Task& task, const Point& covered, A* sums) {
-    for (int64_t done = 0; done < task.outputs.count; done += s.panel) {
-      const int64_t output = task.outputs.first + done, width = s.panel_width(output);
-      const A* weights = panel(0, output, 0);
-      for (const Chain& chain : s.chains) {
-        Tile positions = task.tile;
-        Pixels<A> result{sums + done, in_place_ ? strides_of(c.result) : tile_.strides()};
-        for (int axis = 0; axis < kAxes; ++axis) {
-          const int64_t phases = c.plan[axis].phases;
-          positions.size[1 + axis] = ceil_div(covered[1 + axis] - chain.phase[axis], phases);
-          result.data += chain.phase[axis] * result.strides[1 + axis];
-          result.strides[1 + axis] *= phases;
-        }
-        unstaged_->multiply(positions, {output, width}, chain.taps, weights, width, bias_ + output,
-                            result);
-        weights += chain.taps.size() * width;
+    const auto [output, width] = task.outputs;  // a diagonal's block is one panel
+    const A* weights = panel(0, output, 0);
+    for (const Chain& chain : s.chains) {
+      Tile positions = task.tile;
+      Pixels<A> result{sums, in_place_ ? strides_of(c.result) : tile_.strides()};
+      for (int axis = 0; axis < kAxes; ++axis) {
+        const int64_t phases = c.plan[axis].phases;
+        positions.size[1 + axis] = ceil_div(covered[1 + axis] - chain.phase[axis], phases);
+        result.data += chain.phase[axis] * result.strides[1 + axis];
+        result.strides[1 + axis] *= phases;
       }
+      unstaged_->multiply(positions, {output, width}, chain.taps, weights, width, bias_ + output,
+                          result);
+      weights += chain.taps.size() * width;
     }
   }
 
@@ -117,12 +109,21 @@ class Worker {
     return packed_.data();
   }
 
+  void multiply_staged(const Task& task, A* sums) {
+    for (int64_t input = 0; input < s.chunks * s.chunk; input += s.chunk) {
+      const A* staged = stage_.load(task.tile, s.source_channels(task, input));
+      for (int64_t g = 0; g < task.groups.count; ++g)
+        multiply_chunk(staged + g * s.inputs * s.layout.channel_stride, task.groups.first + g,
+                       task.outputs, input, sums + g * s.outputs * sum_channel_stride_);
+    }
+  }
+
   void multiply_chunk(const A* staged, int64_t group, Range outputs, int64_t input, A* sums) {
     for (int64_t done = 0; done < outputs.count; done += s.panel) {
       const int64_t output = outputs.first + done, width = s.panel_width(output);
       Product<A> p;
       p.lookahead = lookahead_.is_idle() ? nullptr : &lookahead_;
-      p.table = staged + (s.diagonal ? done : 0);
+      p.table = staged;
       p.panel = panel(group, output, input);
       p.panel_step = width;
       p.columns = static_cast<int>(s.planar ? width : width / L);

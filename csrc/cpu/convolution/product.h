@@ -106,6 +106,13 @@ TORCHNNX_INLINE Vec<A> operand(const A* from) {
     return load(from);
 }
 
+// `count` is whole vectors.
+template <class A>
+void add_to(A* totals, const A* terms, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<A>)
+    store(totals + i, load(totals + i) + load(terms + i));
+}
+
 // Stops the compiler from loading a vector once per use, or all of them at once and spilling.
 template <class V>
 TORCHNNX_INLINE V in_register(V value) {

@@ -46,11 +46,7 @@ struct Schedule {
   const int64_t panel = panel_size();
   const int64_t chunk = chunk_size(), chunks = std::max<int64_t>(ceil_div(inputs, chunk), 1);
   const int64_t group_block = group_block_size();
-  int64_t output_block = even_part(outputs,
-                                   planar     ? 64
-                                   : diagonal ? (taps <= 9 ? 256 : 32)
-                                              : 128,
-                                   panel);
+  int64_t output_block = diagonal ? panel : even_part(outputs, planar ? 64 : 128, panel);
   const int64_t staged_channels = unstaged ? 0 : diagonal ? output_block : group_block * chunk;
   const double cycles;
   const int threads;

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "cpu/convolution/product.h"
+#include "cpu/convolution/slabs.h"
 #include "cpu/streaming.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -152,6 +153,40 @@ void Unstaged<A>::add_products(const Tile& positions, Range channels, Pixels<con
                    });
 }
 
+template <class A>
+void unstaged_filter_gradient(const Context& context, const Plan& plan, const View& x,
+                              const View& y, const View& weight) {
+  const int64_t channels = even_part(x.channels(), 256, kLanes<A>);
+  const WeightBlocks blocks{weight, 1, 1, 1, channels, channels};
+  const Tiling tiling(x.batch(), plan, 512, {1, 1, 1, 1});
+  struct Worker {
+    const Unstaged<A> source;
+    const View& y;
+    const WeightBlocks& blocks;
+    const Tiling& tiling;
+    const cpu::Scratch<A> tile_sums{blocks.elements()};
+
+    void sum_slab(const Slab& slab, const Slab&, A* sums) const {
+      const Range channels = slab.block.outputs;
+      std::fill_n(sums, blocks.elements(), A{});
+      for (int64_t i = 0; i < slab.tiles.count; ++i) {
+        const Tile tile = tiling[slab.tiles.first + i];
+        const A* const corner = y.as<A>() + offset_of(y, tile.origin, channels.first);
+        std::fill_n(tile_sums.data(), blocks.elements(), A{});
+        source.add_products(tile, channels, {corner, strides_of(y)}, tile_sums.data(),
+                            blocks.pitch);
+        add_to(sums, tile_sums.data(), blocks.elements());
+      }
+    }
+  };
+  sum_in_slabs<A>(context, blocks, tiling,
+                  [&] { return Worker{{plan, x, weight, channels}, y, blocks, tiling}; });
+}
+
+template void unstaged_filter_gradient<float>(const Context&, const Plan&, const View&, const View&,
+                                              const View&);
+template void unstaged_filter_gradient<double>(const Context&, const Plan&, const View&,
+                                               const View&, const View&);
 template class Unstaged<float>;
 template class Unstaged<double>;
 

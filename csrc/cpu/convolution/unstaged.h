@@ -2,6 +2,7 @@
 // memory, and a stage would leave the memory idle while it computes.
 #pragma once
 
+#include "core/context.h"
 #include "cpu/convolution/plan.h"
 #include "cpu/scratch.h"
 #include "cpu/simd.h"
@@ -50,5 +51,9 @@ class Unstaged {
   PerAxis offsets_[kMostUnstagedTaps];  // by flat index
   cpu::Scratch<A> zeros_;
 };
+
+template <class A>
+void unstaged_filter_gradient(const Context& context, const Plan& plan, const View& x,
+                              const View& y, const View& weight);
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution

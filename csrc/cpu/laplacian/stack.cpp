@@ -98,7 +98,7 @@ class Worker {
       multiply_rows(input, layer.inputs, i, layer.outputs, z);
       if (layer.bias)
         for (int64_t point = 0; point < points_; ++point)
-          add(z + point * width, weights_ + layout_.bias_place(i), width);
+          add_to(z + point * width, weights_ + layout_.bias_place(i), width);
       input = activated(layer, z, buffer(0));
     }
     write(result, stack_.layers.back().outputs, input);
@@ -127,10 +127,6 @@ class Worker {
       std::swap(gradient, spare);
     }
     write(jet_gradient, stack_.layers.front().inputs, gradient);
-  }
-
-  static void add(A* to, const A* from, int64_t count) {
-    for (int64_t i = 0; i < count; i += kLanes<A>) store(to + i, load(to + i) + load(from + i));
   }
 
  private:
@@ -274,7 +270,7 @@ void backward(const Context& context, const JetStack& stack, const void* cotange
           const JetLayer& layer = stack.layers[i];
           A* const total = &sums[layout.places[i]];
           for (int64_t slab = 1; slab < slabs; ++slab)
-            Worker<A>::add(total, total + slab * elements, layout.places[i + 1] - layout.places[i]);
+            add_to(total, total + slab * elements, layout.places[i + 1] - layout.places[i]);
           if (layer.weight_gradient)
             write_box(matrix_at<A>(layer.weight_gradient), 0, total,
                       {Span{layer.outputs, layer.inputs, 1},
