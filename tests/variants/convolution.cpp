@@ -22,7 +22,7 @@ const Layer kLayers[] = {
     {"grouped", 2, 12, 18, 3, make_window({{7, 2, 1, 0, 1}, {19, 3, 3, 2, 0}})},
     {"depthwise 3", 2, 19, 19, 19, make_window({{9, 3, 1, 1, 1}, {35, 3, 1, 1, 1}})},
     {"depthwise 5, stride 2", 1, 35, 35, 35, make_window({{13, 5, 2, 2, 2}, {21, 5, 2, 2, 2}})},
-    {"depthwise, unstaged", 2, 32, 32, 32, make_window({{6, 3, 2, 1, 1}, {43, 3, 2, 1, 1}})},
+    {"depthwise, stride 2", 2, 37, 37, 37, make_window({{6, 3, 2, 1, 1}, {43, 3, 2, 1, 1}})},
     {"depthwise 7", 2, 17, 17, 17, make_window({{8, 7, 1, 3, 3}, {7, 7, 1, 3, 3}})},
     {"depthwise, doubling", 1, 6, 12, 6, make_window({{8, 3}, {20, 3}})},
     {"three axes", 1, 4, 9, 1, make_window({{4, 2}, {5, 3, 2, 1, 1}, {18, 3, 1, 1, 1}})},

@@ -11,7 +11,10 @@ class Worker {
  public:
   Worker(const Schedule<A>& schedule, const A* packed, const A* bias)
       : s(schedule), shared_packed_(packed), bias_(bias) {
-    if (s.unstaged) unstaged_.emplace(c.plan, c.source, c.weight, s.output_block);
+    if (!s.unpadded) return;
+    planes_.emplace(c.source, s.tiling, s.output_block, s.copies_planes);
+    for (const Chain& chain : s.chains)
+      unpadded_.emplace_back(c.plan, c.source, c.weight, chain.taps);
   }
 
   void run(int64_t index) {
@@ -25,7 +28,7 @@ class Worker {
                         ? c.result.as<A>() + offset_of(c.result, covered.origin, channels.first)
                         : tile_.data();
 
-    unstaged_ ? multiply_unstaged(task, covered.size, sums) : multiply_staged(task, sums);
+    s.unpadded ? multiply_unpadded(task, covered.size, sums) : multiply_staged(task, sums);
     if (!in_place_) tile_.write(covered, channels.first, channels.count);
   }
 
@@ -56,7 +59,7 @@ class Worker {
     rows_.clear();
     sum_rows_.clear();
     listed_.clear();
-    if (unstaged_) return;
+    if (s.unpadded) return;
     for (const Chain& chain : s.chains) {
       Point size = covered, from = s.layout.strides;
       Point to = in_place_ ? strides_of(c.result) : tile_.strides();
@@ -85,10 +88,13 @@ class Worker {
     }
   }
 
-  void multiply_unstaged(const Task& task, const Point& covered, A* sums) {
+  void multiply_unpadded(const Task& task, const Point& covered, A* sums) {
     const auto [output, width] = task.outputs;  // a diagonal's block is one panel
     const A* weights = panel(0, output, 0);
-    for (const Chain& chain : s.chains) {
+    const int64_t pitch = s.panel_width(output);
+    const Pixels<const A> source = planes_->read(task.tile, task.outputs);
+    for (std::size_t i = 0; i < s.chains.size(); ++i) {
+      const Chain& chain = s.chains[i];
       Tile positions = task.tile;
       Pixels<A> result{sums, in_place_ ? strides_of(c.result) : tile_.strides()};
       for (int axis = 0; axis < kAxes; ++axis) {
@@ -97,9 +103,9 @@ class Worker {
         result.data += chain.phase[axis] * result.strides[1 + axis];
         result.strides[1 + axis] *= phases;
       }
-      unstaged_->multiply(positions, {output, width}, chain.taps, weights, width, bias_ + output,
-                          result);
-      weights += chain.taps.size() * width;
+      unpadded_[i].multiply(positions, s.copies_planes ? pitch : width, source, weights, pitch,
+                            bias_ + output, result);
+      weights += chain.taps.size() * pitch;
     }
   }
 
@@ -157,7 +163,8 @@ class Worker {
   cpu::Scratch<A> packed_{shared_packed_ ? 0 : s.chunk * s.taps * s.panel};
   cpu::Scratch<A> spare_{shared_packed_ ? 0 : s.spare_elements()};
 
-  std::optional<Unstaged<A>> unstaged_;
+  std::optional<Planes<A>> planes_;
+  std::vector<Unpadded<A>> unpadded_;  // by chain
   Lookahead lookahead_;
   Point listed_for_{};
   bool in_place_ = false, sliding_ = false;

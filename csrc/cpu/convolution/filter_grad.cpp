@@ -1,7 +1,7 @@
 #include "cpu/convolution/filter_grad.h"
 
 #include "cpu/convolution/filter_schedule.h"
-#include "cpu/convolution/unstaged.h"
+#include "cpu/convolution/unpadded.h"
 #include "cpu/transpose.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -172,9 +172,8 @@ template <class A>
 void filter_gradient(const Context& context, const Plan& plan, int64_t groups, const View& x,
                      const View& y, const View& weight, Algorithm algorithm) {
   const Lanes lanes = choose_lanes(algorithm, plan, groups, x, y, true);
-  if (lanes == Lanes::groups && needs_no_stage<A>(plan, weight.pixels(), x) &&
-      needs_no_stage<A>(plan, weight.pixels(), y))
-    return unstaged_filter_gradient<A>(context, plan, x, y, weight);
+  if (lanes == Lanes::groups && needs_no_padding<A>(plan, x) && needs_no_padding<A>(plan, y))
+    return unpadded_filter_gradient<A>(context, plan, x, y, weight);
   const FilterSchedule<A> s{plan, groups, x, y, weight, lanes};
   sum_in_slabs<A>(context, s.blocks, s.tiling, [&] { return Worker<A>(s); });
 }

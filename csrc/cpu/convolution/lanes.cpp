@@ -1,6 +1,8 @@
 #include "cpu/convolution/lanes.h"
 
-#include "cpu/simd.h"
+#include <cmath>
+
+#include "cpu/convolution/unpadded.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 
@@ -41,9 +43,14 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
   const auto consider = [&](Lanes choice, double cycles) {
     if (cycles < least) best = choice, least = cycles;
   };
-  if (inputs == 1 && outputs == 1)
+  if (inputs == 1 && outputs == 1) {
+    // Whole planes are transposed in the widest squares, with no rows to begin and end.
+    const bool moves_planes = has_small_window(plan) && has_small_planes(plan) && groups >= lanes;
+    const double plane_moves = (source_elements + 1) * (is_filter_gradient ? 1.5 : 2.2) / lanes;
     consider(Lanes::groups,
-             products(1.0 * ceil_div(groups, lanes) / groups, 0.6) + moves(true, groups));
+             products(1.0 * ceil_div(groups, lanes) / groups, 0.6) +
+                 std::min(moves(true, groups), moves_planes ? plane_moves : HUGE_VAL));
+  }
   if (algorithm == Algorithm::automatic)
     consider(Lanes::channels, products(ceil_div(outputs, lanes), outputs <= lanes ? 0.6 : 0.5) +
                                   moves(true, result.channels()));

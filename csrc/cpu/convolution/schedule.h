@@ -4,7 +4,7 @@
 #include "cpu/convolution/correlation.h"
 #include "cpu/convolution/lanes.h"
 #include "cpu/convolution/product.h"
-#include "cpu/convolution/unstaged.h"
+#include "cpu/convolution/unpadded.h"
 #include "cpu/threads.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -41,13 +41,15 @@ struct Schedule {
   const Form form = diagonal ? Form::diagonal
                     : planar ? Form::vector_by_scalar
                              : Form::scalar_by_vector;
-  const bool unstaged = diagonal && needs_no_stage<A>(c.plan, taps, c.source);
+  const bool unpadded =
+      diagonal && taps <= kMostUnpaddedTaps && needs_no_padding<A>(c.plan, c.source);
+  const bool copies_planes = unpadded && !needs_no_copy<A>(c.plan, c.source);
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
   const int64_t panel = panel_size();
   const int64_t chunk = chunk_size(), chunks = std::max<int64_t>(ceil_div(inputs, chunk), 1);
   const int64_t group_block = group_block_size();
   int64_t output_block = diagonal ? panel : even_part(outputs, planar ? 64 : 128, panel);
-  const int64_t staged_channels = unstaged ? 0 : diagonal ? output_block : group_block * chunk;
+  const int64_t staged_channels = unpadded ? 0 : diagonal ? output_block : group_block * chunk;
   const double cycles;
   const int threads;
   const Tiling tiling = make_tiling();
@@ -102,7 +104,8 @@ struct Schedule {
   bool writes_in_place(int64_t width) const {
     if (size_of(c.result.dtype) != sizeof(A) || c.epilogue.activation) return false;
 
-    if (!planar) return c.result.stride[1] == 1 && outputs % L == 0;
+    if (!planar)
+      return c.result.stride[1] == 1 && (outputs % L == 0 || (unpadded && !copies_planes));
     return c.result.stride[4] == 1 && c.plan[2].phases == 1 && chunks == 1 && width >= L;
   }
 
@@ -131,6 +134,7 @@ struct Schedule {
   int64_t panel_size() const {
     const int64_t columns = ceil_div(outputs, column);
     if (!diagonal) return column * panel_columns(form, columns);
+    if (unpadded) return round_up(unpadded_channels<A>(c.plan, outputs, copies_planes), L);
     // A small window waits for memory, and streams whole pixels; a large one stays in the L1 cache.
     return column * even_part(columns, (taps <= 9 ? 256 : 32) / L);
   }
@@ -150,13 +154,16 @@ struct Schedule {
   }
 
   Tiling make_tiling() const {
-    const int64_t room = std::min<int64_t>((160 << 10) / sizeof(A) / (group_block * output_block),
-                                           planar ? 4096 : 512);
+    const bool is_buffered = !unpadded || !writes_in_place(1);
+    const int64_t fits =
+        is_buffered ? (160 << 10) / sizeof(A) / (group_block * output_block) : INT64_MAX;
+    const int64_t room = std::min<int64_t>(fits, planar ? 4096 : 512);
     const int64_t splits =
         ceil_div(groups, group_block) * ceil_div(outputs, diagonal ? output_block : 2 * panel);
     for (int64_t positions = std::max<int64_t>(room / c.phase_count(), 32);; positions /= 2) {
       const Tiling candidate =
-          bounded_tiling(c.plan, c.source, positions, planar ? L : 1, staged_channels);
+          unpadded ? unpadded_tiling(c.source.batch(), c.plan, positions, copies_planes)
+                   : bounded_tiling(c.plan, c.source, positions, planar ? L : 1, staged_channels);
       if (threads == 1 || candidate.count() * splits >= 4 * threads || positions < 64)
         return candidate;
     }

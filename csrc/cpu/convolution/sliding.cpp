@@ -1,5 +1,5 @@
 // The product for columns of results: one load of the table serves every tap of a run.
-#include "cpu/convolution/product.h"
+#include "cpu/convolution/run.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
@@ -7,26 +7,8 @@ namespace {
 constexpr int kMostHeight = kRegisters > 16 ? 16 : 10;
 
 template <class A>
-TORCHNNX_INLINE Vec<A> next_row(const A*& from, int64_t step) {
-  const Vec<A> value = in_register(load(from));
-  from += step;
-  asm("" : "+r"(from));  // one moving pointer, in place of an offset per row on the stack
-  return value;
-}
-
-template <int Length, bool ScalarPanel, class A, int Height>
-TORCHNNX_INLINE void add_run(Vec<A> (&sums)[Height], const A* table, int64_t table_step,
-                             const A* panel, int64_t panel_step) {
-  Vec<A> weights[Length];
-  TORCHNNX_UNROLL
-  for (int t = 0; t < Length; ++t) weights[t] = operand<ScalarPanel>(panel + t * panel_step);
-  TORCHNNX_UNROLL
-  for (int i = 0; i < Height + Length - 1; ++i) {
-    const Vec<A> value = next_row(table, table_step);
-    TORCHNNX_UNROLL
-    for (int t = 0; t < Length; ++t)
-      if (i - t >= 0 && i - t < Height) sums[i - t] = fma(value, weights[t], sums[i - t]);
-  }
+TORCHNNX_INLINE auto rows_from(const A* from, int64_t step) {
+  return [=](int) mutable __attribute__((always_inline)) { return load_and_advance(from, step); };
 }
 
 template <class A, bool ScalarPanel, int Height>
@@ -45,7 +27,7 @@ __attribute__((noinline)) void slide_block(const Product<A>& p, const Slide& sli
         if (p.lookahead) p.lookahead->step();
         const A* const first = table + *depth;
         with_constant<kLongestRun>(*run, [&](auto length) __attribute__((always_inline)) {
-          add_run<length, ScalarPanel>(sums, first, table_step, panel, panel_step);
+          add_run<length, ScalarPanel>(sums, rows_from(first, table_step), panel, panel_step);
         });
         depth += *run;
         panel += *run * panel_step;
@@ -63,22 +45,6 @@ __attribute__((noinline)) void slide_block(const Product<A>& p, const Slide& sli
     }
 }
 
-template <int Length, class A, int Height>
-TORCHNNX_INLINE void sum_run(const Vec<A> (&panel)[Height], const A* table, int64_t table_step,
-                             A* result, const int64_t* result_rows) {
-  Vec<A> sums[Length] = {};
-  TORCHNNX_UNROLL
-  for (int i = 0; i < Height + Length - 1; ++i) {
-    const Vec<A> value = next_row(table, table_step);
-    TORCHNNX_UNROLL
-    for (int t = 0; t < Length; ++t)
-      if (i - t >= 0 && i - t < Height) sums[t] = fma(value, panel[i - t], sums[t]);
-  }
-  TORCHNNX_UNROLL
-  for (int t = 0; t < Length; ++t)
-    store(result + result_rows[t], sums[t] + load(result + result_rows[t]));
-}
-
 template <class A, int Height>
 __attribute__((noinline)) void sum_block(const Product<A>& p, const Slide& slide,
                                          const int64_t* panel_tops, int64_t top) {
@@ -89,12 +55,12 @@ __attribute__((noinline)) void sum_block(const Product<A>& p, const Slide& slide
       const A* from = p.panel + panel_tops[term] + top * panel_step + lane;
       Vec<A> panel[Height];
       TORCHNNX_UNROLL
-      for (int i = 0; i < Height; ++i) panel[i] = next_row(from, panel_step);
+      for (int i = 0; i < Height; ++i) panel[i] = load_and_advance(from, panel_step);
       const std::uint8_t* run = slide.runs;
       for (int64_t row = 0; row < p.row_count; row += *run++) {
         if (p.lookahead) p.lookahead->step();
         with_constant<kLongestRun>(*run, [&](auto length) __attribute__((always_inline)) {
-          sum_run<length>(panel, table + p.rows[row], table_step, p.result + lane,
+          sum_run<length>(panel, rows_from(table + p.rows[row], table_step), p.result + lane,
                           p.result_rows + row);
         });
       }
