@@ -174,6 +174,18 @@ def test_convolution_scratch_does_not_grow_with_the_input(layer, algorithm, layo
             assert call().shape == like.shape
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("groups", [1, 256])
+@pytest.mark.parametrize("kernel", [(1, 1), (1, 3), (3, 3)], ids=str)
+def test_scratch_does_not_grow_with_the_stride(kernel, groups, dtype):
+    x = laid_out(torch.ones(1, 256, 8, 32, dtype=dtype), "channels_last")
+    weight = torch.ones(256, 256 // groups, *kernel, dtype=dtype)
+    result_bytes = 256 * (7 * 32 + kernel[0]) * (31 * 32 + kernel[1]) * x.itemsize
+    with threads(1), memory_cap(result_bytes + 32 * MIB):
+        y = nx.conv_transpose(x, weight, stride=32, groups=groups)
+    assert y.sum() == 8 * 32 * weight.numel()
+
+
 def test_scratch_does_not_grow_with_what_a_dilation_skips():
     length, outputs = 4_300_000, 2048
     x = torch.empty(1, length, 32).movedim(-1, 1)  # only its two ends are ever touched

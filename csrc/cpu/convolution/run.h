@@ -1,5 +1,6 @@
 // A run is some taps down a column of the window, each of which reads what the one before it reads
-// one result further down. One load then serves all of them. next_row() gives the rows in order.
+// one result further down. One load then serves all of them. next_row(i) is asked for each in
+// order.
 #pragma once
 
 #include "cpu/convolution/product.h"
@@ -7,12 +8,17 @@
 namespace torchnnx::TORCHNNX_ISA::convolution {
 
 template <class A>
-TORCHNNX_INLINE Vec<A> load_and_advance(const A*& from, int64_t step) {
-  const Vec<A> value = in_register(load(from));
-  from += step;
-  asm("" : "+r"(from));  // one moving pointer, in place of an offset per row on the stack
-  return value;
-}
+struct Rows {
+  const A* from;
+  int64_t step;
+
+  TORCHNNX_INLINE Vec<A> operator()(int) {
+    const Vec<A> value = in_register(load(from));
+    from += step;
+    asm("" : "+r"(from));  // one moving pointer, in place of an offset per row on the stack
+    return value;
+  }
+};
 
 // Adds the run's products to a column of results.
 template <int Length, bool ScalarPanel, class A, int Height, class NextRow>

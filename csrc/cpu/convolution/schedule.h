@@ -41,8 +41,8 @@ struct Schedule {
   const Form form = diagonal ? Form::diagonal
                     : planar ? Form::vector_by_scalar
                              : Form::scalar_by_vector;
-  const bool unpadded =
-      diagonal && taps <= kMostUnpaddedTaps && needs_no_padding<A>(c.plan, c.source);
+  const bool streams_pixels = diagonal && taps <= kMostUnpaddedTaps;
+  const bool unpadded = streams_pixels && needs_no_padding<A>(c.plan, c.source);
   const bool copies_planes = unpadded && !needs_no_copy<A>(c.plan, c.source);
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
   const int64_t panel = panel_size();
@@ -136,7 +136,7 @@ struct Schedule {
     if (!diagonal) return column * panel_columns(form, columns);
     if (unpadded) return round_up(unpadded_channels<A>(c.plan, outputs, copies_planes), L);
     // A small window waits for memory, and streams whole pixels; a large one stays in the L1 cache.
-    return column * even_part(columns, (taps <= 9 ? 256 : 32) / L);
+    return column * even_part(columns, (streams_pixels ? 256 : 32) / L);
   }
 
   int64_t chunk_size() const {
@@ -160,7 +160,9 @@ struct Schedule {
     const int64_t room = std::min<int64_t>(fits, planar ? 4096 : 512);
     const int64_t splits =
         ceil_div(groups, group_block) * ceil_div(outputs, diagonal ? output_block : 2 * panel);
-    for (int64_t positions = std::max<int64_t>(room / c.phase_count(), 32);; positions /= 2) {
+    // A tile holds every phase of its positions.
+    const int64_t least = std::min<int64_t>(32, 8192 / c.phase_count());
+    for (int64_t positions = std::max(room / c.phase_count(), least);; positions /= 2) {
       const Tiling candidate =
           unpadded ? unpadded_tiling(c.source.batch(), c.plan, positions, copies_planes)
                    : bounded_tiling(c.plan, c.source, positions, planar ? L : 1, staged_channels);

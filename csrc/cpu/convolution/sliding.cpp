@@ -6,11 +6,6 @@ namespace {
 
 constexpr int kMostHeight = kRegisters > 16 ? 16 : 10;
 
-template <class A>
-TORCHNNX_INLINE auto rows_from(const A* from, int64_t step) {
-  return [=](int) mutable __attribute__((always_inline)) { return load_and_advance(from, step); };
-}
-
 template <class A, bool ScalarPanel, int Height>
 __attribute__((noinline)) void slide_block(const Product<A>& p, const Slide& slide, int64_t top) {
   const int64_t table_step = slide.table_step, panel_step = p.panel_step;
@@ -27,7 +22,7 @@ __attribute__((noinline)) void slide_block(const Product<A>& p, const Slide& sli
         if (p.lookahead) p.lookahead->step();
         const A* const first = table + *depth;
         with_constant<kLongestRun>(*run, [&](auto length) __attribute__((always_inline)) {
-          add_run<length, ScalarPanel>(sums, rows_from(first, table_step), panel, panel_step);
+          add_run<length, ScalarPanel>(sums, Rows<A>{first, table_step}, panel, panel_step);
         });
         depth += *run;
         panel += *run * panel_step;
@@ -52,15 +47,15 @@ __attribute__((noinline)) void sum_block(const Product<A>& p, const Slide& slide
   for (int64_t term = 0; term < p.depth_count; ++term)
     for (int64_t lane = 0; lane < p.columns * kLanes<A>; lane += kLanes<A>) {
       const A* const table = p.table + p.depth[term] + top * table_step + lane;
-      const A* from = p.panel + panel_tops[term] + top * panel_step + lane;
+      Rows<A> panel_rows{p.panel + panel_tops[term] + top * panel_step + lane, panel_step};
       Vec<A> panel[Height];
       TORCHNNX_UNROLL
-      for (int i = 0; i < Height; ++i) panel[i] = load_and_advance(from, panel_step);
+      for (int i = 0; i < Height; ++i) panel[i] = panel_rows(i);
       const std::uint8_t* run = slide.runs;
       for (int64_t row = 0; row < p.row_count; row += *run++) {
         if (p.lookahead) p.lookahead->step();
         with_constant<kLongestRun>(*run, [&](auto length) __attribute__((always_inline)) {
-          sum_run<length>(panel, rows_from(table + p.rows[row], table_step), p.result + lane,
+          sum_run<length>(panel, Rows<A>{table + p.rows[row], table_step}, p.result + lane,
                           p.result_rows + row);
         });
       }

@@ -26,19 +26,21 @@ struct Stretch {
 };
 
 template <class A>
-TORCHNNX_INLINE auto rows_of(const typename Stretch<A>::Run& run, int64_t offset, int64_t step) {
-  return [from = run.from + offset, real = run.real, step](int row) mutable
-      __attribute__((always_inline)) {
-        return __builtin_expect(real >> row & 1, 1) ? load_and_advance(from, step) : Vec<A>{};
-      };
-}
+struct RowsBetweenZeros {
+  Rows<A> real_rows;
+  unsigned real;
+
+  TORCHNNX_INLINE Vec<A> operator()(int row) {
+    return __builtin_expect(real >> row & 1, 1) ? real_rows(row) : Vec<A>{};
+  }
+};
 
 // The processor's prefetcher does not keep up with this many rows.
-template <int Rows, class A>
+template <int Height, class A>
 TORCHNNX_INLINE void fetch(const A* from, int64_t row_step, int64_t ahead, int64_t channel) {
   if (ahead == 0 || channel * sizeof(A) % 64 >= kVectorBytes) return;
   TORCHNNX_UNROLL
-  for (int i = 0; i < Rows; ++i) prefetch(from, (ahead + i * row_step) * sizeof(A));
+  for (int i = 0; i < Height; ++i) prefetch(from, (ahead + i * row_step) * sizeof(A));
 }
 
 // Calls body(a constant length, its rows, its first tap) for each run of one vector of a column.
@@ -51,7 +53,7 @@ TORCHNNX_INLINE void for_each_run(const Stretch<A>& s, int64_t column, int64_t c
       if (run.is_newest)
         fetch<Height + length - 1>(run.from + offset, s.row_step, s.columns_ahead * s.column_step,
                                    channel);
-      body(length, rows_of<A>(run, offset, s.row_step), tap);
+      body(length, RowsBetweenZeros<A>{{run.from + offset, s.row_step}, run.real}, tap);
     });
   }
 }
@@ -85,11 +87,11 @@ __attribute__((noinline)) void sum_stretch(const Stretch<A>& s, Pixels<const A> 
   for (int64_t column = 0; column < s.width; ++column)
     for (int64_t next = 0; next < s.channels; next += kLanes<A>) {
       const int64_t c = std::min(next, s.channels - kLanes<A>);
-      const A* from = y.data + column * column_step + c;
-      fetch<Height>(from, row_step, s.columns_ahead * column_step, c);
+      Rows<A> y_rows{y.data + column * column_step + c, row_step};
+      fetch<Height>(y_rows.from, row_step, s.columns_ahead * column_step, c);
       Vec<A> held[Height];
       TORCHNNX_UNROLL
-      for (int i = 0; i < Height; ++i) held[i] = load_and_advance(from, row_step);
+      for (int i = 0; i < Height; ++i) held[i] = y_rows(i);
       for_each_run<Height>(s, column, c,
                            [&](auto length, auto rows, int tap) __attribute__((always_inline)) {
                              sum_run<length>(held, rows, sums + next, sum_rows + tap);
@@ -106,11 +108,11 @@ int64_t offset_of_tap(const AxisPlan& axis, int64_t index) {
 }  // namespace
 
 Tiling unpadded_tiling(int64_t batch, const Plan& plan, int64_t positions, bool copies) {
-  Tiling tiling{batch, plan, positions, {1, 1, kMostHeight, 1}};
+  Tiling tiling{batch, plan, positions, {1, 1, plan[1].taps.size() > 1 ? kMostHeight : 1, 1}};
   if (!copies) return tiling;
   tiling.size = tiling.total;
-  tiling.size[0] = 1;
-  tiling.counts = {batch, 1, 1, 1};
+  tiling.size[0] = even_part(batch, 64 / std::clamp<int64_t>(larger_plane(plan), 1, 64));
+  tiling.counts = {ceil_div(batch, tiling.size[0]), 1, 1, 1};
   return tiling;
 }
 

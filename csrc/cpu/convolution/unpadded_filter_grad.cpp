@@ -49,7 +49,8 @@ void unpadded_filter_gradient(const Context& context, const Plan& plan, const Vi
   const int64_t channels = unpadded_channels<A>(plan, x.channels(), copies);
   const WeightBlocks blocks{weight, 1, 1, 1, channels, round_up<int64_t>(channels, kLanes<A>)};
   const Tiling tiling = unpadded_tiling(x.batch(), plan, 512, copies);
-  const StageLayout layout{plan, x, tiling.size, 0, Arrangement::in_place};
+  const StageLayout layout{
+      plan, x, {1, 1, 1, 1}, 1, Arrangement::channels_last};  // orders the taps
   std::vector<std::uint8_t> runs;
   std::vector<int64_t> taps;
   for (const StagedTap& tap : layout.taps_down_columns({}, weight, kLongestRun, runs))
