@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -54,8 +55,10 @@ def best_times(
     """Interleaves the runs for about `seconds`, so that a busy machine slows all of them alike."""
     best = [_seconds(run, 1, device) for run in runs]
     deadline, rounds = time.perf_counter() + seconds, 0
+    # A run starts with the caches that the one before it left, so none keeps its place.
+    shuffler = random.Random(0)
     while rounds < 3 or time.perf_counter() < deadline:
-        for i, run in enumerate(runs):
+        for i, run in shuffler.sample(list(enumerate(runs)), len(runs)):
             best[i] = min(best[i], _seconds(run, math.ceil(2e-3 / best[i]), device))
         rounds += 1
     return best
