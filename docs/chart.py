@@ -1,6 +1,6 @@
 """Draws performance.png from the benchmark's JSON, and prints the tables of performance.md.
 
-python docs/chart.py ALL_THREADS.json ONE_THREAD.json
+python docs/chart.py ALL_THREADS.json ONE_THREAD.json AVX2.json
 """
 
 import json
@@ -37,9 +37,10 @@ def draw(rows: Rows) -> None:
     figure.savefig(Path(__file__).with_name("performance.png"), dpi=100)
 
 
-def print_tables(rows: Rows, single: Rows) -> None:
-    print("| Row | Target | All threads | One thread | Cases, with their share of the limit |")
-    print("|---|--:|--:|--:|---|")
+def print_tables(rows: Rows, single: Rows, avx2: Rows) -> None:
+    runs = "All threads | One thread | AVX2"
+    print(f"| Row | Target | {runs} | Cases, with their share of the limit |")
+    print("|---|--:|--:|--:|--:|---|")
     for name, row in rows.items():
         cases = [
             f"{case_name} {case['ratio']:.2f}"
@@ -48,18 +49,18 @@ def print_tables(rows: Rows, single: Rows) -> None:
         ]
         listed = "; ".join(cases) if len(cases) < 10 else f"{len(cases)} layers"
         target = f"{row['target']:.3g}" if row["target"] else ""
-        ratios = f"**{row['ratio']:.2f}** | {single[name]['ratio']:.2f}"
+        ratios = f"**{row['ratio']:.2f}** | {single[name]['ratio']:.2f} | {avx2[name]['ratio']:.2f}"
         print(f"| {name} | {target} | {ratios} | {listed} |")
 
-    print("\n| Case | All threads | One thread |\n|---|--:|--:|")
+    print(f"\n| Case | {runs} |\n|---|--:|--:|--:|")
     for name, row in rows.items():
-        for case_name, case in row["cases"].items():
-            ratios = case["ratio"], single[name]["cases"][case_name]["ratio"]
-            if min(ratios) < 0.995 and not name.startswith("tenfold"):
-                print(f"| {name}: {case_name} | {ratios[0]:.2f} | {ratios[1]:.2f} |")
+        for case in row["cases"]:
+            figures = [run[name]["cases"][case]["ratio"] for run in (rows, single, avx2)]
+            if min(figures) < 0.995 and not name.startswith("tenfold"):
+                print(f"| {name}: {case} |" + "".join(f" {figure:.2f} |" for figure in figures))
 
 
 if __name__ == "__main__":
-    all_threads, one_thread = map(read, sys.argv[1:])
+    all_threads, one_thread, avx2 = map(read, sys.argv[1:])
     draw(all_threads)
-    print_tables(all_threads, one_thread)
+    print_tables(all_threads, one_thread, avx2)
