@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE
+from helpers import DEVICE, threads
 
 from torchnnx._kernels import backend, binaries, composed, cuda
 
@@ -39,6 +39,8 @@ def pytest_configure(config):
     if _target(config) == "emulated":
         emulated = binaries.load("_emulated", config.getoption("--emulator"))
         backend.by_device_type["cpu"] = cuda.backend_over(emulated)
+        # The host's BLAS stands in for cuBLAS, whose bits do not follow the host's thread count.
+        cuda.convolution.multiply = threads(1)(cuda.convolution.multiply)
     if DEVICE != "cpu":
         torch.set_default_device(DEVICE)
         # cuDNN is a reference here, so it has to be as exact and repeatable as the tests assume.
