@@ -18,7 +18,8 @@ set(avx2_options -DTORCHNNX_VECTOR_BYTES=32 -DTORCHNNX_REGISTERS=16 -mavx2 -mfma
 set(avx512_options -DTORCHNNX_VECTOR_BYTES=64 -DTORCHNNX_REGISTERS=32 -mavx2 -mfma -mf16c
     -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 # For tests only: the AVX-512 variant's vector width and block sizes in AVX2 instructions.
-set(wide_options -DTORCHNNX_VECTOR_BYTES=64 -DTORCHNNX_REGISTERS=32 -mavx2 -mfma -mf16c)
+# Optimising vectors that fit no register takes GCC several minutes for one file.
+set(wide_options -DTORCHNNX_VECTOR_BYTES=64 -DTORCHNNX_REGISTERS=32 -mavx2 -mfma -mf16c -Og)
 
 file(GLOB variant_sources CONFIGURE_DEPENDS csrc/cpu/variant.cpp csrc/cpu/*/*.cpp)
 # Interleaves the independent vectors of a step, which GCC does not do by default on x86.
