@@ -9,6 +9,7 @@ link_variants(driver ${TORCHNNX_VARIANTS})
 
 # Apart, since `wide` and avx512 have vector types in common but pass them in different ways.
 if("avx512" IN_LIST TORCHNNX_VARIANTS)
-  add_executable(wide_driver EXCLUDE_FROM_ALL $<TARGET_OBJECTS:cases>)
+  add_executable(wide_driver $<TARGET_OBJECTS:cases>)
   link_variants(wide_driver wide)
+  set_target_properties(wide_driver wide_driver_dispatch wide PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
