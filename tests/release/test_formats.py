@@ -1,0 +1,96 @@
+"""What earlier releases saved still opens and gives its values, and what they exposed is there."""
+
+import importlib
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import release_specimens as specimens
+import torch
+
+import torchnnx
+
+pytestmark = pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).parent.glob("format-*")), ids=lambda folder: folder.name
+)
+
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def table(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
+
+
+def assert_gives_stored_results(module, folder, name):
+    stored = torch.load(folder / f"{name}-results.pt")
+    actual = specimens.results(module, stored["inputs"])
+    torch.testing.assert_close(actual, stored["expected"], rtol=1e-10, atol=1e-12)
+
+
+def test_the_pickled_model_gives_its_values(folder, isa):
+    model = torch.load(folder / "model.pt", weights_only=False)
+    assert model["direct"].algorithm == "direct"
+    assert type(model["LazyConv2d"]) is torchnnx.nn.LazyConv2d
+
+    state = torch.load(folder / "state_dict.pt")
+    model.double()  # torch pickles a lazy parameter without its dtype
+    model.load_state_dict({key: state[key] for key in state if "Lazy" in key}, strict=False)
+    assert_gives_stored_results(specimens.SideBySide(model), folder, "model")
+    assert type(model["LazyConv2d"]) is torchnnx.nn.Conv2d
+
+
+def test_the_state_dict_fits_a_new_model(folder):
+    layers, names = specimens.layers(), torch.load(folder / "model-results.pt")["inputs"]
+    model = specimens.converted({name: layers[name][0] for name in names})
+    model.load_state_dict(torch.load(folder / "state_dict.pt"))
+    assert_gives_stored_results(specimens.SideBySide(model), folder, "model")
+
+
+def test_the_exported_programs_give_their_values(folder):
+    named = set()
+    for path in folder.glob("*.pt2"):
+        program = torch.export.load(path)
+        assert_gives_stored_results(program.module(), folder, path.stem)
+        named |= specimens.ops_named_in(program)
+    assert named == set(table(folder, "schemas"))
+
+
+def test_the_ops_keep_their_schemas(folder):
+    stored = table(folder, "schemas")
+    assert {op: str(getattr(torch.ops.torchnnx, op).default._schema) for op in stored} == stored
+
+
+def test_pickled_references_lead_to_the_public_names(folder):
+    references = pickle.loads((folder / "references.pickle").read_bytes())
+    assert references == {path: specimens.find(path) for path in references}
+
+
+def test_the_packages_export_their_names(folder):
+    for package, names in table(folder, "exports").items():
+        assert set(names) <= set(importlib.import_module(package).__all__)
+
+
+def without_additions(parameters, stored):
+    """Drops each new parameter that no old call can notice."""
+    names = {name for name, _, _ in stored}
+    old_positions = sum(kind in POSITIONAL for _, kind, _ in stored)
+
+    def is_addition(position, name, kind, default):
+        optional = default is not None or kind.startswith("VAR_")
+        return name not in names and optional and position >= old_positions
+
+    return [each for position, each in enumerate(parameters) if not is_addition(position, *each)]
+
+
+def test_the_public_names_keep_their_signatures(folder):
+    stored, found = table(folder, "signatures"), {}
+    for path, old in stored.items():
+        value = specimens.find(path)
+        found[path] = None if old is None else without_additions(specimens.parameters(value), old)
+    assert found == stored
+
+
+def test_the_command_line_keeps_its_flags(folder):
+    for command, flags in table(folder, "flags").items():
+        assert set(flags) <= set(specimens.flags(command))
