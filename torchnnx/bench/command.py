@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import torchnnx
-from torchnnx.bench import kernels, startup, steps
+from torchnnx.bench import kernels, shapes, startup, steps
 from torchnnx.bench.measure import MismatchError, Row, measure
 
 STARTUP = "first gradient after import"
@@ -28,11 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, help="CPU threads (default: torch's)")
     parser.add_argument("--device", default="cpu", help="cpu or cuda (default: cpu)")
     parser.add_argument(
-        "--seconds", type=float, default=0.5, help="time spent on each case (default: 0.5)"
+        "--seconds", type=float, help="time spent on each case (default: 0.5; 0.05 with --shapes)"
     )
     parser.add_argument(
         "--compile", action="store_true", help="time whole steps under torch.compile too"
     )
+    parser.add_argument(
+        "--shapes",
+        action="store_true",
+        help="in place of the rows, draw shapes and list the worst ratios and peak memory",
+    )
+    parser.add_argument(
+        "--count", type=int, default=20, help="shapes drawn for each family (default: 20)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn shapes (default: 0)")
 
 
 def _matches(name: str, filters: Sequence[str]) -> bool:
@@ -91,15 +100,8 @@ def _print_row(row: dict[str, Any]) -> None:
         )
 
 
-def run(options: argparse.Namespace) -> None:
-    rows = list(_selected(kernels.rows() + steps.rows(options.compile), options.filters))
-    with_startup = _matches(STARTUP, options.filters)
-    if not rows and not with_startup:
-        sys.exit(f"bench: no row matches {options.filters}; `bench --list` shows them")
-    if options.list:
-        names = [f"{row.name}/{case}" for row in rows for case in row.cases]
-        print("\n".join(names + [STARTUP] * with_startup))
-        return
+def _chosen_device(options: argparse.Namespace) -> torch.device:
+    """Also sets the number of threads."""
     if options.threads is not None:
         if options.threads < 1:
             sys.exit(f"bench: --threads is {options.threads}; expected at least 1")
@@ -110,21 +112,64 @@ def run(options: argparse.Namespace) -> None:
         sys.exit(
             f"bench: --device is {options.device}; expected cpu, or cuda where torch has a GPU"
         )
-    device = torch.device(options.device)
+    return torch.device(options.device)
 
+
+def _start_report(options: argparse.Namespace) -> dict[str, Any]:
     setup = {
         "torch": str(torch.__version__),
         "device": options.device,
         "threads": torch.get_num_threads(),
         **torchnnx.build_info(),
     }
-    report: dict[str, Any] = {"setup": setup, "rows": []}
     if not options.json:
         print(", ".join(f"{key} {setup[key]}" for key in ("torch", "device", "threads", "isa")))
+    return {"setup": setup}
+
+
+def _run_shapes(options: argparse.Namespace) -> None:
+    if options.count < 0:
+        sys.exit(f"bench: --count is {options.count}; expected at least 0")
+    cases = shapes.select(options.filters, options.count, options.seed)
+    if not cases:
+        sys.exit(f"bench: no shape matches {options.filters}; `bench --shapes --list` shows them")
+    if options.list:
+        print("\n".join(f"{name} {case.description}" for name, case in cases.items()))
+        return
+    device = _chosen_device(options)
+    seconds = 0.05 if options.seconds is None else options.seconds
+    report = {**_start_report(options), "seed": options.seed, "cases": []}
+    for done, (name, case) in enumerate(cases.items(), 1):
+        _show_progress(f"[{done}/{len(cases)}] {name}")
+        torch.manual_seed(0)
+        try:
+            report["cases"].append({"name": name, **shapes.measure_case(case, seconds, device)})
+        except MismatchError as error:
+            sys.exit(f"\n{name} ({case.description}): {error}")
+    _show_progress("")
+    if options.json:
+        print(json.dumps(report, indent=1))
+    else:
+        shapes.print_report(report["cases"])
+
+
+def _run_rows(options: argparse.Namespace) -> None:
+    rows = list(_selected(kernels.rows() + steps.rows(options.compile), options.filters))
+    with_startup = _matches(STARTUP, options.filters)
+    if not rows and not with_startup:
+        sys.exit(f"bench: no row matches {options.filters}; `bench --list` shows them")
+    if options.list:
+        names = [f"{row.name}/{case}" for row in rows for case in row.cases]
+        print("\n".join(names + [STARTUP] * with_startup))
+        return
+    device = _chosen_device(options)
+    seconds = 0.5 if options.seconds is None else options.seconds
+    report = {**_start_report(options), "rows": []}
+    if not options.json:
         if device.type == "cuda":
             print("Targets: 80% of the limit for pooling and activations; 2x for mobile's penalty")
         print(f"{'ours':>41}{'stock':>13}{'ratio':>8}  of limit")
-    for row in _measure_rows(rows, options.seconds, device):
+    for row in _measure_rows(rows, seconds, device):
         report["rows"].append(row)
         if not options.json:
             _print_row(row)
@@ -134,3 +179,7 @@ def run(options: argparse.Namespace) -> None:
             print(f"{STARTUP:<28}{times['ours']:10.3f} s {times['stock']:10.3f} s")
     if options.json:
         print(json.dumps(report, indent=1))
+
+
+def run(options: argparse.Namespace) -> None:
+    (_run_shapes if options.shapes else _run_rows)(options)
