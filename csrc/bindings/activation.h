@@ -102,12 +102,13 @@ class PointwiseBuilder {
   int count_ = 0;
 };
 
-inline void activation(const Tensor& result, const Tensor& x, const OptionalTensor& bias,
-                       const OptionalTensor& parameter,
-                       const std::array<OptionalTensor, kMultipliers>& multipliers,
-                       const std::string& name, double first, double second, int64_t dim,
-                       int64_t order, int64_t parameter_order) {
-  const Call call("activation", x);
+template <class Kernel>
+void activation(const Tensor& result, const Tensor& x, const OptionalTensor& bias,
+                const OptionalTensor& parameter,
+                const std::array<OptionalTensor, kMultipliers>& multipliers,
+                const std::string& name, double first, double second, int64_t dim, int64_t order,
+                int64_t parameter_order) {
+  const Call call(Kernel::name(), x);
   call.require_floating();
   call.check(result, "the result", x.dtype);
   for (int64_t each : {order, parameter_order})
@@ -126,11 +127,12 @@ inline void activation(const Tensor& result, const Tensor& x, const OptionalTens
   for (const OptionalTensor& multiplier : multipliers)
     if (multiplier) builder.add(*slot++, *multiplier, "a multiplier");
   if (result.numel() > 0) builder.merge_axes();
-  call.run(result, backend::kernels().activation.pointwise, op);
+  call.run(result, Kernel::function(), op);
 }
 
-inline void channel_sum(const Tensor& result, const Tensor& x, int64_t dim) {
-  const Call call("channel_sum", x);
+template <class Kernel>
+void channel_sum(const Tensor& result, const Tensor& x, int64_t dim) {
+  const Call call(Kernel::name(), x);
   call.require_floating();
   call.check(x, "x", x.dtype);
   call.check(result, "the result", x.dtype);
@@ -145,12 +147,13 @@ inline void channel_sum(const Tensor& result, const Tensor& x, int64_t dim) {
     op.inner = channels > 1 ? x.strides[dim] : x.numel();
     op.outer = x.numel() / (channels * op.inner);
   }
-  call.run(result, backend::kernels().activation.channel_sum, op);
+  call.run(result, Kernel::function(), op);
 }
 
-inline void signed_scale(const Tensor& result, const Tensor& signs, const Tensor& values,
-                         double slope, bool records) {
-  const Call call("signed_scale", values);
+template <class Kernel>
+void signed_scale(const Tensor& result, const Tensor& signs, const Tensor& values, double slope,
+                  bool records) {
+  const Call call(Kernel::name(), values);
   call.require_floating();
   call.check(values, "values", values.dtype);
   call.check(result, "the result", values.dtype);
@@ -166,14 +169,9 @@ inline void signed_scale(const Tensor& result, const Tensor& signs, const Tensor
   call.require(
       signs.rank == 1 && signs.strides[0] == 1 && signs.sizes[0] == round_up(count, kSignBlock) / 8,
       "signs", "must have a bit for each element, in whole blocks");
-  call.run(result, backend::kernels().activation.signed_scale,
+  call.run(result, Kernel::function(),
            SignedScale{values.dtype, count, slope, records, values.data,
                        static_cast<std::uint8_t*>(signs.data), result.data});
-}
-
-inline void bind_activation(py::module_& module) {
-  module.def("activation", activation);
-  module.def("channel_sum", channel_sum);
 }
 
 }  // namespace torchnnx::bindings

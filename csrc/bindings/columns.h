@@ -22,18 +22,18 @@ struct ColumnOperands {
   }
 };
 
-inline void bind_columns(py::module_& module) {
-  module.def("im2col", [](const Tensor& columns, const Tensor& x, const Numbers& window) {
-    const WindowCall call("im2col", x, window);
-    const ColumnOperands views(call, x, columns);
-    call.run(columns, backend::kernels().columns.im2col, call.window, views.x, views.columns);
-  });
+template <class Kernel>
+void im2col(const Tensor& columns, const Tensor& x, const Numbers& window) {
+  const WindowCall call(Kernel::name(), x, window);
+  const ColumnOperands views(call, x, columns);
+  call.run(columns, Kernel::function(), call.window, views.x, views.columns);
+}
 
-  module.def("col2im", [](const Tensor& x, const Tensor& columns, const Numbers& window) {
-    const WindowCall call("col2im", columns, window);
-    const ColumnOperands views(call, x, columns);
-    call.run(x, backend::kernels().columns.col2im, call.window, views.columns, views.x);
-  });
+template <class Kernel>
+void col2im(const Tensor& x, const Tensor& columns, const Numbers& window) {
+  const WindowCall call(Kernel::name(), columns, window);
+  const ColumnOperands views(call, x, columns);
+  call.run(x, Kernel::function(), call.window, views.columns, views.x);
 }
 
 }  // namespace torchnnx::bindings

@@ -32,59 +32,58 @@ struct ConvolutionOperands {
   }
 };
 
-inline void bind_convolution(py::module_& module) {
-  module.def("conv",
-             [](const Tensor& y, const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                const Numbers& window, int64_t groups, const std::string& algorithm) {
-               const Call call("conv", x);
-               const ConvolutionOperands views(call, x, weight, y, window, groups, algorithm);
-               call.require_dense(views.y, "y");
-               call.run(y, backend::kernels().convolution.forward, views.convolution, views.x,
-                        views.weight, call.per_channel(bias, "bias", views.y.channels()), views.y);
-             });
+template <class Kernel>
+void conv(const Tensor& y, const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+          const Numbers& window, int64_t groups, const std::string& algorithm) {
+  const Call call(Kernel::name(), x);
+  const ConvolutionOperands views(call, x, weight, y, window, groups, algorithm);
+  call.require_dense(views.y, "y");
+  call.run(y, Kernel::function(), views.convolution, views.x, views.weight,
+           call.per_channel(bias, "bias", views.y.channels()), views.y);
+}
 
-  module.def("conv_act", [](const Tensor& y, const OptionalTensor& z, const Tensor& x,
-                            const Tensor& weight, const OptionalTensor& bias,
-                            const OptionalTensor& parameter, const Numbers& window, int64_t groups,
-                            const std::string& algorithm, const std::string& name, double first,
-                            double second) {
-    const Call call("conv_act", x);
-    ConvolutionOperands views(call, x, weight, y, window, groups, algorithm);
-    call.require_dense(views.y, "y");
-    Epilogue& epilogue = views.convolution.epilogue;
-    epilogue.activation = activation_named(call, name, first, second, parameter.has_value());
-    epilogue.parameter = call.per_channel(parameter, "the parameter", views.y.channels());
-    if (z) {
-      const View view = call.view(*z, "z", views.convolution.window, &WindowAxis::output);
-      call.require(view.batch() == views.y.batch() && view.channels() == views.y.channels() &&
-                       std::equal(view.stride, view.stride + 2 + kAxes, views.y.stride),
-                   "z", "must have the shape and strides of y");
-      epilogue.pre_activation = z->data;
-      backend::prepare_result(*z);
-    }
-    call.run(y, backend::kernels().convolution.forward, views.convolution, views.x, views.weight,
-             call.per_channel(bias, "bias", views.y.channels()), views.y);
-  });
+// The `conv` kernel with an epilogue.
+inline void conv_act(const Tensor& y, const OptionalTensor& z, const Tensor& x,
+                     const Tensor& weight, const OptionalTensor& bias,
+                     const OptionalTensor& parameter, const Numbers& window, int64_t groups,
+                     const std::string& algorithm, const std::string& name, double first,
+                     double second) {
+  const Call call("conv_act", x);
+  ConvolutionOperands views(call, x, weight, y, window, groups, algorithm);
+  call.require_dense(views.y, "y");
+  Epilogue& epilogue = views.convolution.epilogue;
+  epilogue.activation = activation_named(call, name, first, second, parameter.has_value());
+  epilogue.parameter = call.per_channel(parameter, "the parameter", views.y.channels());
+  if (z) {
+    const View view = call.view(*z, "z", views.convolution.window, &WindowAxis::output);
+    call.require(view.batch() == views.y.batch() && view.channels() == views.y.channels() &&
+                     std::equal(view.stride, view.stride + 2 + kAxes, views.y.stride),
+                 "z", "must have the shape and strides of y");
+    epilogue.pre_activation = z->data;
+    backend::prepare_result(*z);
+  }
+  call.run(y, backend::kernels().conv, views.convolution, views.x, views.weight,
+           call.per_channel(bias, "bias", views.y.channels()), views.y);
+}
 
-  module.def("conv_data_grad",
-             [](const Tensor& x, const Tensor& y, const Tensor& weight, const OptionalTensor& bias,
-                const Numbers& window, int64_t groups, const std::string& algorithm) {
-               const Call call("conv_data_grad", y);
-               const ConvolutionOperands views(call, x, weight, y, window, groups, algorithm);
-               call.require_dense(views.x, "x");
-               call.run(x, backend::kernels().convolution.data_grad, views.convolution, views.y,
-                        views.weight, call.per_channel(bias, "bias", views.x.channels()), views.x);
-             });
+template <class Kernel>
+void conv_data_grad(const Tensor& x, const Tensor& y, const Tensor& weight,
+                    const OptionalTensor& bias, const Numbers& window, int64_t groups,
+                    const std::string& algorithm) {
+  const Call call(Kernel::name(), y);
+  const ConvolutionOperands views(call, x, weight, y, window, groups, algorithm);
+  call.require_dense(views.x, "x");
+  call.run(x, Kernel::function(), views.convolution, views.y, views.weight,
+           call.per_channel(bias, "bias", views.x.channels()), views.x);
+}
 
-  module.def("conv_filter_grad",
-             [](const Tensor& weight, const Tensor& x, const Tensor& y, const Numbers& window,
-                int64_t groups, const std::string& algorithm) {
-               const Call call("conv_filter_grad", x);
-               const ConvolutionOperands views(call, x, weight, y, window, groups, algorithm);
-               call.require_dense(views.weight, "weight");
-               call.run(weight, backend::kernels().convolution.filter_grad, views.convolution,
-                        views.x, views.y, views.weight);
-             });
+template <class Kernel>
+void conv_filter_grad(const Tensor& weight, const Tensor& x, const Tensor& y, const Numbers& window,
+                      int64_t groups, const std::string& algorithm) {
+  const Call call(Kernel::name(), x);
+  const ConvolutionOperands views(call, x, weight, y, window, groups, algorithm);
+  call.require_dense(views.weight, "weight");
+  call.run(weight, Kernel::function(), views.convolution, views.x, views.y, views.weight);
 }
 
 }  // namespace torchnnx::bindings

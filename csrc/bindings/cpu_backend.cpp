@@ -1,7 +1,8 @@
+#include <pybind11/stl.h>
+
 #include <string>
 
 #include "bindings/backend.h"
-#include "bindings/jet_stack.h"
 #include "bindings/signature.h"
 #include "cpu/dispatch.h"
 #include "cpu/scratch.h"
@@ -33,10 +34,6 @@ void bind(py::module_& module) {
   const std::vector<cpu::Variant> variants = cpu::supported_variants();
   if (variants.empty()) throw py::import_error("torchnnx was not built for this processor");
   active = variants.back();
-
-  module.def("jet_stack", jet_stack);
-  module.def("jet_stack_grad", jet_stack_grad);
-  module.def("signed_scale", signed_scale);
 
   module.def("signature", signature);
   module.def("threading", cpu::threading_name);

@@ -57,18 +57,20 @@ class JetStackCall : public Call {
   JetStack stack;
 };
 
-inline void jet_stack(const Tensor& result, const OptionalTensor& saved, const Tensor& jet,
-                      const LayerList& layers, int64_t summed) {
-  const JetStackCall call("jet_stack", jet, layers, summed, saved);
+template <class Kernel>
+void jet_stack(const Tensor& result, const OptionalTensor& saved, const Tensor& jet,
+               const LayerList& layers, int64_t summed) {
+  const JetStackCall call(Kernel::name(), jet, layers, summed, saved);
   void* const rows = call.rows(result, "the result", call.stack.layers.back().outputs);
   if (saved) backend::prepare_result(*saved);
-  call.run(result, backend::kernels().laplacian.stack, call.stack, rows);
+  call.run(result, Kernel::function(), call.stack, rows);
 }
 
-inline void jet_stack_grad(const OptionalTensor& jet_gradient, const GradientList& gradients,
-                           const Tensor& cotangent, const Tensor& saved, const Tensor& jet,
-                           const LayerList& layers, int64_t summed) {
-  JetStackCall call("jet_stack_grad", jet, layers, summed, saved);
+template <class Kernel>
+void jet_stack_grad(const OptionalTensor& jet_gradient, const GradientList& gradients,
+                    const Tensor& cotangent, const Tensor& saved, const Tensor& jet,
+                    const LayerList& layers, int64_t summed) {
+  JetStackCall call(Kernel::name(), jet, layers, summed, saved);
   call.require(gradients.size() == layers.size(), "the gradients", "must be a pair for each layer");
   for (std::size_t i = 0; i < layers.size(); ++i) {
     JetLayer& layer = call.stack.layers[i];
@@ -76,7 +78,7 @@ inline void jet_stack_grad(const OptionalTensor& jet_gradient, const GradientLis
         call.data(gradients[i].first, "a weight's gradient", {layer.outputs, layer.inputs});
     layer.bias_gradient = call.data(gradients[i].second, "a bias's gradient", {layer.outputs});
   }
-  call.launch(backend::kernels().laplacian.stack_grad, call.stack,
+  call.launch(Kernel::function(), call.stack,
               call.rows(cotangent, "the cotangent", call.stack.layers.back().outputs),
               call.rows(jet_gradient, "the jet's gradient", jet.sizes[2]));
 }

@@ -31,22 +31,21 @@ inline JetActivation jet_activation_of(const Call& call, const Tensor& result, c
           result.data};
 }
 
-inline void bind_laplacian(py::module_& module) {
-  module.def("jet_activation", [](const Tensor& result, const Tensor& jet, const std::string& name,
-                                  double first, double second, int64_t summed) {
-    const Call call("jet_activation", jet);
-    call.run(result, backend::kernels().laplacian.activation,
-             jet_activation_of(call, result, jet, name, first, second, summed));
-  });
+template <class Kernel>
+void jet_activation(const Tensor& result, const Tensor& jet, const std::string& name, double first,
+                    double second, int64_t summed) {
+  const Call call(Kernel::name(), jet);
+  call.run(result, Kernel::function(),
+           jet_activation_of(call, result, jet, name, first, second, summed));
+}
 
-  module.def("jet_activation_grad",
-             [](const Tensor& result, const Tensor& jet, const Tensor& cotangent,
-                const std::string& name, double first, double second, int64_t summed) {
-               const Call call("jet_activation_grad", jet);
-               const auto op = jet_activation_of(call, result, jet, name, first, second, summed);
-               check_like_jet(call, cotangent, "the cotangent", jet);
-               call.run(result, backend::kernels().laplacian.activation_grad, op, cotangent.data);
-             });
+template <class Kernel>
+void jet_activation_grad(const Tensor& result, const Tensor& jet, const Tensor& cotangent,
+                         const std::string& name, double first, double second, int64_t summed) {
+  const Call call(Kernel::name(), jet);
+  const auto op = jet_activation_of(call, result, jet, name, first, second, summed);
+  check_like_jet(call, cotangent, "the cotangent", jet);
+  call.run(result, Kernel::function(), op, cotangent.data);
 }
 
 }  // namespace torchnnx::bindings

@@ -2,16 +2,26 @@
 #include "bindings/activation.h"
 #include "bindings/columns.h"
 #include "bindings/convolution.h"
+#include "bindings/jet_stack.h"
 #include "bindings/laplacian.h"
 #include "bindings/pooling.h"
+
+// A listed kernel's binding is the function template of the same name. It is handed its `Kernel`,
+// so it cannot call another by mistake. A backend's module leaves out the kernels that it lacks.
+#define TORCHNNX_BIND(kernel, ...)                                 \
+  if (backend::kernels().kernel) {                                 \
+    struct Kernel {                                                \
+      static const char* name() { return #kernel; }                \
+      static auto function() { return backend::kernels().kernel; } \
+    };                                                             \
+    module.def(#kernel, kernel<Kernel>);                           \
+  }
+#define TORCHNNX_BIND_FAMILY(family, LIST) LIST(TORCHNNX_BIND, TORCHNNX_BIND)
 
 PYBIND11_MODULE(TORCHNNX_MODULE, module) {
   using namespace torchnnx::bindings;
   connect_to_torch();
   backend::bind(module);
-  bind_convolution(module);
-  bind_pooling(module);
-  bind_columns(module);
-  bind_activation(module);
-  bind_laplacian(module);
+  TORCHNNX_FAMILIES(TORCHNNX_BIND_FAMILY)
+  module.def("conv_act", conv_act);
 }

@@ -65,92 +65,86 @@ class PoolingCall : public WindowCall {
   bool contiguous_ = true, channels_last_ = true;
 };
 
-inline void bind_max_pooling(py::module_& module) {
-  module.def("maxpool", [](const Tensor& y, const OptionalTensor& winners, const Tensor& x,
-                           const Numbers& window) {
-    PoolingCall call("maxpool", x, window);
-    call.run(y, backend::kernels().pooling.max, call.window, call.input(x, "x"),
-             call.output(y, "y"), call.winners(winners));
-  });
-
-  module.def("maxpool_gather",
-             [](const Tensor& y, const Tensor& x, const Tensor& winners, const Numbers& window) {
-               PoolingCall call("maxpool_gather", x, window);
-               call.require_floating();
-               call.run(y, backend::kernels().pooling.gather, call.window, call.input(x, "values"),
-                        call.winners(winners), call.output(y, "the result"));
-             });
-
-  module.def("maxpool_scatter", [](const Tensor& x, const Tensor& y, const Tensor& winners,
-                                   const Numbers& window) {
-    PoolingCall call("maxpool_scatter", y, window);
-    call.require_floating();
-    call.run(x, backend::kernels().pooling.scatter, call.window, call.output(y, "values"),
-             call.winners(winners), call.input(x, "the result"));
-  });
-
-  module.def("maxpool_indices",
-             [](const Tensor& indices, const Tensor& winners, const Numbers& window) {
-               PoolingCall call("maxpool_indices", winners, window);
-               double pixels = 1;
-               for (const WindowAxis& axis : call.window.axis) pixels *= axis.input;
-               call.require(pixels < 0x1p62, "window", "has too large an input");
-               call.run(indices, backend::kernels().pooling.indices, call.window,
-                        call.winners(winners), call.output(indices, "indices", DType::int64));
-             });
+template <class Kernel>
+void maxpool(const Tensor& y, const OptionalTensor& winners, const Tensor& x,
+             const Numbers& window) {
+  PoolingCall call(Kernel::name(), x, window);
+  call.run(y, Kernel::function(), call.window, call.input(x, "x"), call.output(y, "y"),
+           call.winners(winners));
 }
 
-inline void bind_mean_pooling(py::module_& module) {
-  module.def("meanpool", [](const Tensor& y, const Tensor& x, const Numbers& window,
-                            bool include_padding, int64_t divisor) {
-    PoolingCall call("meanpool", x, window);
-    call.require_floating();
-    call.run(y, backend::kernels().pooling.mean, call.window, Divisor{include_padding, divisor},
-             call.input(x, "x"), call.output(y, "y"));
-  });
-
-  module.def("meanpool_transpose", [](const Tensor& x, const Tensor& y, const Numbers& window,
-                                      bool include_padding, int64_t divisor) {
-    PoolingCall call("meanpool_transpose", y, window);
-    call.require_floating();
-    call.run(x, backend::kernels().pooling.mean_transpose, call.window,
-             Divisor{include_padding, divisor}, call.output(y, "y"), call.input(x, "x"));
-  });
+template <class Kernel>
+void maxpool_gather(const Tensor& y, const Tensor& x, const Tensor& winners,
+                    const Numbers& window) {
+  PoolingCall call(Kernel::name(), x, window);
+  call.require_floating();
+  call.run(y, Kernel::function(), call.window, call.input(x, "values"), call.winners(winners),
+           call.output(y, "the result"));
 }
 
-inline void bind_norm_pooling(py::module_& module) {
-  module.def("lpnormpool", [](const Tensor& y, const Tensor& scale, const Tensor& x,
-                              const Numbers& window, double p) {
-    PoolingCall call("lpnormpool", x, window);
-    call.require_wide_float(x);
-    call.require(p >= 1 && p <= 0x1p100, "p", "is out of range");
-    call.run(y, backend::kernels().pooling.norm, call.window, p, call.input(x, "x"),
-             call.output(y, "y"), call.output(scale, "scale"));
-  });
-
-  module.def("power_gather",
-             [](const Tensor& y, const OptionalTensor& values, const Tensor& x,
-                const OptionalTensor& scale, const Numbers& window, double exponent, bool odd) {
-               PoolingCall call("power_gather", x, window);
-               call.run(y, backend::kernels().pooling.power_gather, call.window,
-                        call.power(x, exponent, odd), call.input(values, "values"),
-                        call.input(x, "x"), call.output(scale, "scale"), call.output(y, "y"));
-             });
-
-  module.def("power_scatter", [](const Tensor& result, const Tensor& values, const Tensor& x,
-                                 const OptionalTensor& scale, const Numbers& window,
-                                 double exponent, bool odd) {
-    PoolingCall call("power_scatter", x, window);
-    call.run(result, backend::kernels().pooling.power_scatter, call.window,
-             call.power(x, exponent, odd), call.output(values, "values"), call.input(x, "x"),
-             call.output(scale, "scale"), call.input(result, "the result"));
-  });
+template <class Kernel>
+void maxpool_scatter(const Tensor& x, const Tensor& y, const Tensor& winners,
+                     const Numbers& window) {
+  PoolingCall call(Kernel::name(), y, window);
+  call.require_floating();
+  call.run(x, Kernel::function(), call.window, call.output(y, "values"), call.winners(winners),
+           call.input(x, "the result"));
 }
 
-inline void bind_pooling(py::module_& module) {
-  bind_max_pooling(module);
-  bind_mean_pooling(module);
-  bind_norm_pooling(module);
+template <class Kernel>
+void maxpool_indices(const Tensor& indices, const Tensor& winners, const Numbers& window) {
+  PoolingCall call(Kernel::name(), winners, window);
+  double pixels = 1;
+  for (const WindowAxis& axis : call.window.axis) pixels *= axis.input;
+  call.require(pixels < 0x1p62, "window", "has too large an input");
+  call.run(indices, Kernel::function(), call.window, call.winners(winners),
+           call.output(indices, "indices", DType::int64));
+}
+
+template <class Kernel>
+void meanpool(const Tensor& y, const Tensor& x, const Numbers& window, bool include_padding,
+              int64_t divisor) {
+  PoolingCall call(Kernel::name(), x, window);
+  call.require_floating();
+  call.run(y, Kernel::function(), call.window, Divisor{include_padding, divisor},
+           call.input(x, "x"), call.output(y, "y"));
+}
+
+template <class Kernel>
+void meanpool_transpose(const Tensor& x, const Tensor& y, const Numbers& window,
+                        bool include_padding, int64_t divisor) {
+  PoolingCall call(Kernel::name(), y, window);
+  call.require_floating();
+  call.run(x, Kernel::function(), call.window, Divisor{include_padding, divisor},
+           call.output(y, "y"), call.input(x, "x"));
+}
+
+template <class Kernel>
+void lpnormpool(const Tensor& y, const Tensor& scale, const Tensor& x, const Numbers& window,
+                double p) {
+  PoolingCall call(Kernel::name(), x, window);
+  call.require_wide_float(x);
+  call.require(p >= 1 && p <= 0x1p100, "p", "is out of range");
+  call.run(y, Kernel::function(), call.window, p, call.input(x, "x"), call.output(y, "y"),
+           call.output(scale, "scale"));
+}
+
+template <class Kernel>
+void power_gather(const Tensor& y, const OptionalTensor& values, const Tensor& x,
+                  const OptionalTensor& scale, const Numbers& window, double exponent, bool odd) {
+  PoolingCall call(Kernel::name(), x, window);
+  call.run(y, Kernel::function(), call.window, call.power(x, exponent, odd),
+           call.input(values, "values"), call.input(x, "x"), call.output(scale, "scale"),
+           call.output(y, "y"));
+}
+
+template <class Kernel>
+void power_scatter(const Tensor& result, const Tensor& values, const Tensor& x,
+                   const OptionalTensor& scale, const Numbers& window, double exponent, bool odd) {
+  PoolingCall call(Kernel::name(), x, window);
+  call.run(result, Kernel::function(), call.window, call.power(x, exponent, odd),
+           call.output(values, "values"), call.input(x, "x"), call.output(scale, "scale"),
+           call.input(result, "the result"));
 }
 
 }  // namespace torchnnx::bindings

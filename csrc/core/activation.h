@@ -1,7 +1,7 @@
 // The contract of the activation kernels. Their maths is in core/activation/definitions.h.
 #pragma once
 
-#include "core/context.h"
+#include "core/family.h"
 #include "core/view.h"
 
 namespace torchnnx {
@@ -71,10 +71,10 @@ struct SignedScale {
   void* result;
 };
 
-struct ActivationKernels {
-  void (*pointwise)(const Context&, const Pointwise&);
-  void (*channel_sum)(const Context&, const ChannelSum&);
-  void (*signed_scale)(const Context&, const SignedScale&) = nullptr;  // CPU only
-};
+#define TORCHNNX_ACTIVATION_KERNELS(KERNEL, CPU_KERNEL) \
+  KERNEL(activation, const Pointwise&)                  \
+  KERNEL(channel_sum, const ChannelSum&)                \
+  CPU_KERNEL(signed_scale, const SignedScale&)
+TORCHNNX_DECLARE_FAMILY(activation, TORCHNNX_ACTIVATION_KERNELS)
 
 }  // namespace torchnnx

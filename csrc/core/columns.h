@@ -5,16 +5,16 @@
 // not empty, and every element of a result is written.
 #pragma once
 
-#include "core/context.h"
+#include "core/family.h"
 #include "core/window.h"
 
 namespace torchnnx {
 
-struct ColumnKernels {
-  // Padding reads as 0.
-  void (*im2col)(const Context&, const Window&, const View& x, const View& columns);
-  // The transpose: sums in the Accumulator type, in an order that depends on the window alone.
-  void (*col2im)(const Context&, const Window&, const View& columns, const View& x);
-};
+#define TORCHNNX_COLUMN_KERNELS(KERNEL, CPU_KERNEL)                                                \
+  /* Padding reads as 0. */                                                                        \
+  KERNEL(im2col, const Window&, const View& x, const View& columns)                                \
+  /* The transpose: sums in the Accumulator type, in an order that depends on the window alone. */ \
+  KERNEL(col2im, const Window&, const View& columns, const View& x)
+TORCHNNX_DECLARE_FAMILY(columns, TORCHNNX_COLUMN_KERNELS)
 
 }  // namespace torchnnx

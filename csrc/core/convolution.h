@@ -2,14 +2,14 @@
 #pragma once
 
 #include "core/activation.h"
-#include "core/context.h"
+#include "core/family.h"
 #include "core/window.h"
 
 namespace torchnnx {
 
 enum class Algorithm { automatic, im2col, direct };
 
-// What `forward` does last, if there is an activation: y = activation(z), where z is the sum with
+// What `conv` does last, if there is an activation: y = activation(z), where z is the sum with
 // its bias, not yet rounded to the dtype.
 struct Epilogue {
   Activation activation;
@@ -28,13 +28,12 @@ struct Convolution {
 
 // Inputs may have any strides, and may be empty. A result is contiguous or channels-last and not
 // empty, and every element of it is written.
-struct ConvolutionKernels {
-  void (*forward)(const Context&, const Convolution&, const View& x, const View& weight,
-                  const View& bias, const View& y);
-  void (*data_grad)(const Context&, const Convolution&, const View& y, const View& weight,
-                    const View& bias, const View& x);
-  void (*filter_grad)(const Context&, const Convolution&, const View& x, const View& y,
-                      const View& weight);
-};
+#define TORCHNNX_CONVOLUTION_KERNELS(KERNEL, CPU_KERNEL)                                          \
+  KERNEL(conv, const Convolution&, const View& x, const View& weight, const View& bias,           \
+         const View& y)                                                                           \
+  KERNEL(conv_data_grad, const Convolution&, const View& y, const View& weight, const View& bias, \
+         const View& x)                                                                           \
+  KERNEL(conv_filter_grad, const Convolution&, const View& x, const View& y, const View& weight)
+TORCHNNX_DECLARE_FAMILY(convolution, TORCHNNX_CONVOLUTION_KERNELS)
 
 }  // namespace torchnnx

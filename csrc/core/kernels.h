@@ -1,4 +1,4 @@
-// Everything a backend provides: one table per family.
+// Everything a backend provides: one table of the kernels that the families list.
 #pragma once
 
 #include "core/activation.h"
@@ -7,30 +7,39 @@
 #include "core/laplacian.h"
 #include "core/pooling.h"
 
+#define TORCHNNX_FAMILIES(FAMILY)                   \
+  FAMILY(activation, TORCHNNX_ACTIVATION_KERNELS)   \
+  FAMILY(columns, TORCHNNX_COLUMN_KERNELS)          \
+  FAMILY(convolution, TORCHNNX_CONVOLUTION_KERNELS) \
+  FAMILY(laplacian, TORCHNNX_LAPLACIAN_KERNELS)     \
+  FAMILY(pooling, TORCHNNX_POOLING_KERNELS)
+
 namespace torchnnx {
 
+#define TORCHNNX_FIELD(name, ...) void (*name)(const Context&, __VA_ARGS__) = nullptr;
+#define TORCHNNX_FIELDS(family, LIST) LIST(TORCHNNX_FIELD, TORCHNNX_FIELD)
+
+// A field for each kernel, null if the backend lacks it.
 struct Kernels {
-  ConvolutionKernels convolution;
-  PoolingKernels pooling;
-  ColumnKernels columns;
-  ActivationKernels activation;
-  LaplacianKernels laplacian;
+  TORCHNNX_FAMILIES(TORCHNNX_FIELDS)
 };
 
 }  // namespace torchnnx
 
-// Each CPU variant and the CUDA backend expands this once, inside its own namespace, where its
-// families define the functions that are declared here.
-#define TORCHNNX_DEFINE_KERNELS()                                     \
-  ConvolutionKernels convolution_kernels();                           \
-  PoolingKernels pooling_kernels();                                   \
-  ColumnKernels column_kernels();                                     \
-  ActivationKernels activation_kernels();                             \
-  LaplacianKernels laplacian_kernels();                               \
-  const Kernels& kernels() {                                          \
-    static const Kernels table = {                                    \
-        convolution_kernels(), pooling_kernels(),   column_kernels(), \
-        activation_kernels(),  laplacian_kernels(),                   \
-    };                                                                \
-    return table;                                                     \
+#define TORCHNNX_FILL_FIELD(name, ...) table.name = members::name;
+#define TORCHNNX_FILL_FIELDS(family, LIST)                          \
+  {                                                                 \
+    namespace members = family;                                     \
+    LIST(TORCHNNX_FILL_FIELD, TORCHNNX_IF_CPU(TORCHNNX_FILL_FIELD)) \
+  }
+
+// Each CPU variant and the CUDA backend expands this once, inside its own namespace.
+#define TORCHNNX_DEFINE_KERNELS()             \
+  const Kernels& kernels() {                  \
+    static constexpr Kernels filled = [] {    \
+      Kernels table;                          \
+      TORCHNNX_FAMILIES(TORCHNNX_FILL_FIELDS) \
+      return table;                           \
+    }();                                      \
+    return filled;                            \
   }

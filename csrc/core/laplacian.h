@@ -23,7 +23,7 @@ struct JetLayer {
   int64_t inputs, outputs;
   const void *weight, *bias;  // (outputs, inputs), and optional
   Activation activation;
-  void *weight_gradient = nullptr, *bias_gradient = nullptr;  // optional results of stack_grad
+  void *weight_gradient = nullptr, *bias_gradient = nullptr;  // optional; from jet_stack_grad
 };
 
 // Layers applied in turn to a float32 or float64 jet of shape (coordinates + 2, points, inputs).
@@ -34,7 +34,7 @@ struct JetStack {
   int64_t coordinates, summed, points;
   std::vector<JetLayer> layers;
   const void* jet;
-  // What `stack` leaves for `stack_grad`, in the order of one CPU variant; optional for `stack`.
+  // What `jet_stack` may leave for `jet_stack_grad`, in the order of one CPU variant.
   // For each row of the jet, it has room for the outputs of each layer that `saves`, in
   // kSavedMultiples.
   void* saved;
@@ -42,16 +42,15 @@ struct JetStack {
   bool saves(const JetLayer& layer) const { return layer.activation || &layer != &layers.back(); }
 };
 
-struct LaplacianKernels {
-  void (*activation)(const Context&, const JetActivation&);
-  // The result is the jet's gradient. For a cotangent with rows g, g_i and G, its rows are
-  //   f' g + f'' (sum of g_i z_i + G L) + f''' G S,   f' g_i + 2 f'' G z_i (if summed),   f' G.
-  void (*activation_grad)(const Context&, const JetActivation&, const void* cotangent);
-
-  // CPU only. The jet's gradient is optional.
-  void (*stack)(const Context&, const JetStack&, void* result) = nullptr;
-  void (*stack_grad)(const Context&, const JetStack&, const void* cotangent,
-                     void* jet_gradient) = nullptr;
-};
+#define TORCHNNX_LAPLACIAN_KERNELS(KERNEL, CPU_KERNEL)                                         \
+  KERNEL(jet_activation, const JetActivation&)                                                 \
+  /* The result is the jet's gradient. For a cotangent with rows g, g_i and G, its rows are */ \
+  /*   f' g + f'' (sum of g_i z_i + G L) + f''' G S, */                                        \
+  /*   f' g_i + 2 f'' G z_i (if summed),   f' G. */                                            \
+  KERNEL(jet_activation_grad, const JetActivation&, const void* cotangent)                     \
+  /* The jet's gradient is optional. */                                                        \
+  CPU_KERNEL(jet_stack, const JetStack&, void* result)                                         \
+  CPU_KERNEL(jet_stack_grad, const JetStack&, const void* cotangent, void* jet_gradient)
+TORCHNNX_DECLARE_FAMILY(laplacian, TORCHNNX_LAPLACIAN_KERNELS)
 
 }  // namespace torchnnx

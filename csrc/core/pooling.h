@@ -9,7 +9,7 @@
 
 #include <limits>
 
-#include "core/context.h"
+#include "core/family.h"
 #include "core/window.h"
 
 namespace torchnnx {
@@ -60,37 +60,34 @@ struct Power {
   bool odd;
 };
 
-struct PoolingKernels {
-  // Any dtype. The first of equal maxima wins, in the order of the taps' numbers; NaN beats every
-  // number, and the last NaN wins. A window without a real tap gives kNoWinner and -inf, or the
-  // dtype's lowest value. `winners` may be absent.
-  void (*max)(const Context&, const Window&, const View& x, const View& y, const View& winners);
-  // y = x at each window's winner, or 0. Floating-point dtypes, like all that follow.
-  void (*gather)(const Context&, const Window&, const View& x, const View& winners, const View& y);
-  // x = the sum of y over the windows that this element wins.
-  void (*scatter)(const Context&, const Window&, const View& y, const View& winners, const View& x);
-  // indices (int64) = (depth * input height + height) * input width + width of each winner, or -1.
-  void (*indices)(const Context&, const Window&, const View& winners, const View& indices);
-
-  // y = (the sum of x over the real taps) / divisor.
-  void (*mean)(const Context&, const Window&, const Divisor&, const View& x, const View& y);
-  // x = the sum of y / divisor over the windows that hold this element.
-  void (*mean_transpose)(const Context&, const Window&, const Divisor&, const View& y,
-                         const View& x);
-
-  // The last three take float32 and float64 only.
-  // scale = the largest |x| of the real taps where that is finite and not 0, else 1 (either, if a
-  // tap is NaN). y = scale * (the sum of |x / scale|^p)^(1 / p), for 1 <= p <= 2^100.
-  void (*norm)(const Context&, const Window&, double p, const View& x, const View& y,
-               const View& scale);
-  // y = the sum over the real taps of values * power(x / scale). `values` has x's shape. `values`
-  // and `scale` may be absent, which stands for ones.
-  void (*power_gather)(const Context&, const Window&, const Power&, const View& values,
-                       const View& x, const View& scale, const View& y);
-  // result = the sum of values * power(x / scale) over the windows that hold this element.
-  // `values` has y's shape and `result` has x's. `scale` may be absent.
-  void (*power_scatter)(const Context&, const Window&, const Power&, const View& values,
-                        const View& x, const View& scale, const View& result);
-};
+#define TORCHNNX_POOLING_KERNELS(KERNEL, CPU_KERNEL)                                               \
+  /* Any dtype. The first of equal maxima wins, in the order of the taps' numbers; NaN beats */    \
+  /* every number, and the last NaN wins. A window without a real tap gives kNoWinner and -inf, */ \
+  /* or the dtype's lowest value. `winners` may be absent. */                                      \
+  KERNEL(maxpool, const Window&, const View& x, const View& y, const View& winners)                \
+  /* y = x at each window's winner, or 0. Floating-point dtypes, like all that follow. */          \
+  KERNEL(maxpool_gather, const Window&, const View& x, const View& winners, const View& y)         \
+  /* x = the sum of y over the windows that this element wins. */                                  \
+  KERNEL(maxpool_scatter, const Window&, const View& y, const View& winners, const View& x)        \
+  /* indices (int64) = (depth * input height + height) * input width + width of each winner, */    \
+  /* or -1. */                                                                                     \
+  KERNEL(maxpool_indices, const Window&, const View& winners, const View& indices)                 \
+  /* y = (the sum of x over the real taps) / divisor. */                                           \
+  KERNEL(meanpool, const Window&, const Divisor&, const View& x, const View& y)                    \
+  /* x = the sum of y / divisor over the windows that hold this element. */                        \
+  KERNEL(meanpool_transpose, const Window&, const Divisor&, const View& y, const View& x)          \
+  /* The last three take float32 and float64 only. */                                              \
+  /* scale = the largest |x| of the real taps where that is finite and not 0, else 1 (either, */   \
+  /* if a tap is NaN). y = scale * (the sum of |x / scale|^p)^(1 / p), for 1 <= p <= 2^100. */     \
+  KERNEL(lpnormpool, const Window&, double p, const View& x, const View& y, const View& scale)     \
+  /* y = the sum over the real taps of values * power(x / scale). `values` has x's shape. */       \
+  /* `values` and `scale` may be absent, which stands for ones. */                                 \
+  KERNEL(power_gather, const Window&, const Power&, const View& values, const View& x,             \
+         const View& scale, const View& y)                                                         \
+  /* result = the sum of values * power(x / scale) over the windows that hold this element. */     \
+  /* `values` has y's shape and `result` has x's. `scale` may be absent. */                        \
+  KERNEL(power_scatter, const Window&, const Power&, const View& values, const View& x,            \
+         const View& scale, const View& result)
+TORCHNNX_DECLARE_FAMILY(pooling, TORCHNNX_POOLING_KERNELS)
 
 }  // namespace torchnnx

@@ -22,7 +22,7 @@ void run_pointwise(Driver& driver, Pointwise op, const Array& x, const std::stri
   std::copy(x.size + 2 - op.rank, x.size + 2, op.size);
   op.x = op.rank == 2 ? whole(x) : Operand{x.data, {1}};
   op.result = result.data;
-  driver.kernels.activation.pointwise(driver.context, op);
+  driver.kernels.activation(driver.context, op);
   driver.check((what + ", order " + std::to_string(op.order)).c_str(), result,
                op.order > kFusedOrder ? kCancelling : kRounded);
 }
@@ -57,10 +57,10 @@ void run_jets(Driver& driver, const Activation& activation, DType dtype) {
   const Array jet = rows().randomize(1.5), cotangent = rows().randomize(1), result = rows(),
               gradient = rows();
   JetActivation op{activation, dtype, kCoordinates, kSummed, kElements, jet.data, result.data};
-  driver.kernels.laplacian.activation(driver.context, op);
+  driver.kernels.jet_activation(driver.context, op);
   driver.check("the jet", result, kRounded);
   op.result = gradient.data;
-  driver.kernels.laplacian.activation_grad(driver.context, op, cotangent.data);
+  driver.kernels.jet_activation_grad(driver.context, op, cotangent.data);
   driver.check("the jet's gradient", gradient, kRounded);
 }
 
@@ -80,9 +80,9 @@ void run_jet_stack(Driver& driver, DType dtype) {
       by_first.data, by_bias.data};
   const JetLayer last{kHidden, kOutputs, second.data, nullptr, {}};
   const JetStack stack{dtype, 2, 2, kRows / 4, {hidden, last}, jet.data, saved.data};
-  driver.kernels.laplacian.stack(driver.context, stack, result.data);
+  driver.kernels.jet_stack(driver.context, stack, result.data);
   driver.check("the jet", result);
-  driver.kernels.laplacian.stack_grad(driver.context, stack, cotangent.data, by_jet.data);
+  driver.kernels.jet_stack_grad(driver.context, stack, cotangent.data, by_jet.data);
   for (const Array& gradient : {by_jet, by_first, by_bias}) driver.check("a gradient", gradient);
 }
 
@@ -92,8 +92,7 @@ void run_channel_sums(Driver& driver, DType dtype) {
        {std::array<int64_t, 3>{3, 5, 203}, {300, 37, 1}, {41, 7, 3}, {1, 1, 50001}}) {
     const Array x = matrix(dtype, outer, channels * inner).quarters(),
                 sums = matrix(dtype, 1, channels);
-    driver.kernels.activation.channel_sum(driver.context,
-                                          {dtype, outer, channels, inner, x.data, sums.data});
+    driver.kernels.channel_sum(driver.context, {dtype, outer, channels, inner, x.data, sums.data});
     driver.check("the sum", sums);
   }
 }
@@ -104,9 +103,8 @@ void run_signs(Driver& driver, DType dtype) {
   const Array signs = matrix(DType::uint8, 1, 4 * kSignBlock / 8);
   for (bool records : {true, false}) {
     const Array values = matrix(dtype, 1, count).quarters(), result = matrix(dtype, 1, count);
-    driver.kernels.activation.signed_scale(
-        driver.context,
-        {dtype, count, 0.25, records, values.data, signs.as<std::uint8_t>(), result.data});
+    driver.kernels.signed_scale(driver.context, {dtype, count, 0.25, records, values.data,
+                                                 signs.as<std::uint8_t>(), result.data});
     driver.check("the scaled values", result);
   }
   driver.check("the signs", signs);

@@ -35,7 +35,7 @@ void run_layer(Driver& driver, const Layer& layer, DType dtype, Layout layout,
                Algorithm algorithm) {
   driver.begin(layer.name + (", algorithm " + std::to_string(static_cast<int>(algorithm))), dtype,
                layout);
-  const ConvolutionKernels& kernels = driver.kernels.convolution;
+  const Kernels& kernels = driver.kernels;
   const Context& context = driver.context;
   const Window& window = layer.window;
   const Shape x_shape = shape_of(layer.batch, layer.inputs, window, &WindowAxis::input),
@@ -54,17 +54,17 @@ void run_layer(Driver& driver, const Layer& layer, DType dtype, Layout layout,
 
   const Array output = result(y_shape), x_grad = result(x_shape),
               weight_grad = result(weight_shape);
-  kernels.forward(context, convolution, x, weight, {}, output);
+  kernels.conv(context, convolution, x, weight, {}, output);
   driver.check("forward", output);
-  kernels.data_grad(context, convolution, y, weight, x_bias, x_grad);
+  kernels.conv_data_grad(context, convolution, y, weight, x_bias, x_grad);
   driver.check("data_grad", x_grad);
-  kernels.filter_grad(context, convolution, x, y, weight_grad);
+  kernels.conv_filter_grad(context, convolution, x, y, weight_grad);
   driver.check("filter_grad", weight_grad);
 
   if (algorithm != Algorithm::automatic) return;
   const Array activated = result(y_shape), z = result(y_shape);
   convolution.epilogue = {{maths::index_of("leaky_relu")}, slope, z.data};
-  kernels.forward(context, convolution, x, weight, y_bias, activated);
+  kernels.conv(context, convolution, x, weight, y_bias, activated);
   driver.check("forward with an activation", activated);
   driver.check("the pre-activation", z);
 }

@@ -29,48 +29,48 @@ const Pool kPools[] = {
 };
 
 void run_max(Driver& driver, const Pool& pool) {
-  const PoolingKernels& kernels = driver.kernels.pooling;
+  const Kernels& kernels = driver.kernels;
   const Context& context = driver.context;
   const Array x =
       is_floating(pool.dtype) ? pool.x().quarters().add_extremes() : pool.x().randomize(100, 1);
   const Array y = pool.y(), y_alone = pool.y(), indices = pool.y(DType::int64),
               winners = pool.y(winner_dtype(pool.window.taps()));
-  kernels.max(context, pool.window, x, y, winners);
+  kernels.maxpool(context, pool.window, x, y, winners);
   driver.check("max", y);
   driver.check("winners", winners);
-  kernels.max(context, pool.window, x, y_alone, {});
+  kernels.maxpool(context, pool.window, x, y_alone, {});
   driver.check("max without winners", y_alone);
-  kernels.indices(context, pool.window, winners, indices);
+  kernels.maxpool_indices(context, pool.window, winners, indices);
   driver.check("indices", indices);
 
   if (!is_floating(pool.dtype)) return;
   const Array gathered = pool.y(), scattered = pool.x();
-  kernels.gather(context, pool.window, x, winners, gathered);
+  kernels.maxpool_gather(context, pool.window, x, winners, gathered);
   driver.check("gather", gathered);
-  kernels.scatter(context, pool.window, pool.y().quarters(), winners, scattered);
+  kernels.maxpool_scatter(context, pool.window, pool.y().quarters(), winners, scattered);
   driver.check("scatter", scattered);
 }
 
 void run_mean(Driver& driver, const Pool& pool) {
-  const PoolingKernels& kernels = driver.kernels.pooling;
+  const Kernels& kernels = driver.kernels;
   const Array x = pool.x().randomize(1), y = pool.y().randomize(1);
   for (const Divisor& divisor : {Divisor{true}, Divisor{false}, Divisor{true, 7}}) {
     const Array mean = pool.y(), spread = pool.x();
-    kernels.mean(driver.context, pool.window, divisor, x, mean);
+    kernels.meanpool(driver.context, pool.window, divisor, x, mean);
     driver.check("mean", mean, kRounded);
-    kernels.mean_transpose(driver.context, pool.window, divisor, y, spread);
+    kernels.meanpool_transpose(driver.context, pool.window, divisor, y, spread);
     driver.check("mean_transpose", spread, kRounded);
   }
 }
 
 void run_norm(Driver& driver, const Pool& pool) {
-  const PoolingKernels& kernels = driver.kernels.pooling;
+  const Kernels& kernels = driver.kernels;
   const Context& context = driver.context;
   const Array x = pool.x().randomize(3), like_x = pool.x().randomize(1),
               like_y = pool.y().randomize(1);
   for (double p : {1.0, 2.0, 3.0, 2.5}) {
     const Array y = pool.y(), scale = pool.y(), gathered = pool.y(), scattered = pool.x();
-    kernels.norm(context, pool.window, p, x, y, scale);
+    kernels.lpnormpool(context, pool.window, p, x, y, scale);
     driver.check("norm", y, kRounded);
     driver.check("scale", scale);
     kernels.power_gather(context, pool.window, {p - 1, true}, like_x, x, scale, gathered);
@@ -84,9 +84,9 @@ void run_columns(Driver& driver, const Pool& pool) {
   Pool by_tap = pool;
   by_tap.channels *= pool.window.taps();
   const Array columns = by_tap.y(), image = pool.x();
-  driver.kernels.columns.im2col(driver.context, pool.window, pool.x().quarters(), columns);
+  driver.kernels.im2col(driver.context, pool.window, pool.x().quarters(), columns);
   driver.check("im2col", columns);
-  driver.kernels.columns.col2im(driver.context, pool.window, by_tap.y().quarters(), image);
+  driver.kernels.col2im(driver.context, pool.window, by_tap.y().quarters(), image);
   driver.check("col2im", image);
 }
 

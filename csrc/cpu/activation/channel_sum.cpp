@@ -149,7 +149,7 @@ void sum_columns(const Context& context, const ChannelSum& op, double cycles) {
 
 }  // namespace
 
-void channel_sum(const Context& context, const ChannelSum& op) {
+void activation::channel_sum(const Context& context, const ChannelSum& op) {
   const double cycles = 0.25 * op.outer * op.channels * op.inner;
   with_float_type(op.dtype, [&](auto stored) {
     using T = decltype(stored);

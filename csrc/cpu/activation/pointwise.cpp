@@ -152,7 +152,7 @@ void run_blocks(const Context& context, const Pointwise& op) {
 
 }  // namespace
 
-void pointwise(const Context& context, const Pointwise& op) {
+void activation::activation(const Context& context, const Pointwise& op) {
   with_float_type(op.dtype, [&](auto stored) {
     using Stored = decltype(stored);
     if (op.order > kFusedOrder)

@@ -58,7 +58,7 @@ void scale_blocks(const Context& context, const SignedScale& op) {
 
 }  // namespace
 
-void signed_scale(const Context& context, const SignedScale& op) {
+void activation::signed_scale(const Context& context, const SignedScale& op) {
   with_float_type(op.dtype, [&](auto element) {
     using T = decltype(element);
     (op.records ? scale_blocks<T, true> : scale_blocks<T, false>)(context, op);

@@ -219,7 +219,10 @@ void sum_columns(const Context& context, const Window& window, const View& colum
   for_each_box(context, window, x, columns, &WindowAxis::input, sum);
 }
 
-void im2col(const Context& context, const Window& window, const View& x, const View& columns) {
+}  // namespace
+
+void columns::im2col(const Context& context, const Window& window, const View& x,
+                     const View& columns) {
   switch (size_of(x.dtype)) {
     case 2: return copy_to_columns<std::int16_t>(context, window, x, columns);
     case 4: return copy_to_columns<std::int32_t>(context, window, x, columns);
@@ -227,13 +230,10 @@ void im2col(const Context& context, const Window& window, const View& x, const V
   }
 }
 
-void col2im(const Context& context, const Window& window, const View& columns, const View& x) {
+void columns::col2im(const Context& context, const Window& window, const View& columns,
+                     const View& x) {
   with_float_type(
       x.dtype, [&](auto element) { sum_columns<decltype(element)>(context, window, columns, x); });
 }
-
-}  // namespace
-
-ColumnKernels column_kernels() { return {im2col, col2im}; }
 
 }  // namespace torchnnx::TORCHNNX_ISA

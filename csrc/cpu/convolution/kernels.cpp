@@ -4,8 +4,7 @@
 #include "cpu/convolution/filter_grad.h"
 #include "cpu/convolution/winograd.h"
 
-namespace torchnnx::TORCHNNX_ISA {
-namespace convolution {
+namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
 
 // A tile holds every phase of its positions, so only this many are computed together.
@@ -37,15 +36,6 @@ Correlation unplanned(const Convolution& convolution, const View& source, const 
           convolution.epilogue};
 }
 
-void forward(const Context& context, const Convolution& convolution, const View& x,
-             const View& weight, const View& bias, const View& y) {
-  Correlation c = unplanned(convolution, x, weight, bias, y);
-  Window window = convolution.window;
-  merge_pointwise_axes(window, c.source, c.result);
-  c.plan = forward_plan(window);
-  run(context, c);
-}
-
 // Plans the axes up to `axis`, the innermost first, and runs the result.
 void run_phases(const Context& context, Correlation& c, const Window& window, int axis,
                 int64_t room) {
@@ -66,18 +56,6 @@ void run_phases(const Context& context, Correlation& c, const Window& window, in
   c.result = whole;
 }
 
-void data_grad(const Context& context, const Convolution& convolution, const View& y,
-               const View& weight, const View& bias, const View& x) {
-  Correlation c = unplanned(convolution, y, weight, bias, x);
-  std::swap(c.weight.stride[0], c.weight.stride[1]);
-  Window window = convolution.window;
-  merge_pointwise_axes(window, c.result, c.source);
-  // A lone window has no stride to speak of; this one gives each tap a phase to itself.
-  for (WindowAxis& axis : window.axis)
-    if (axis.output == 1) axis.stride = axis.dilation == 1 ? axis.kernel : 1;
-  run_phases(context, c, window, kAxes - 1, kMostPhases);
-}
-
 template <class A>
 void filter_gradient_best(const Context& context, const Convolution& convolution, View x, View y,
                           const View& weight) {
@@ -94,18 +72,34 @@ void filter_gradient_best(const Context& context, const Convolution& convolution
   filter_gradient<A>(context, plan, groups, x, y, weight, convolution.algorithm);
 }
 
-void filter_grad(const Context& context, const Convolution& convolution, const View& x,
-                 const View& y, const View& weight) {
+}  // namespace
+
+void conv(const Context& context, const Convolution& convolution, const View& x, const View& weight,
+          const View& bias, const View& y) {
+  Correlation c = unplanned(convolution, x, weight, bias, y);
+  Window window = convolution.window;
+  merge_pointwise_axes(window, c.source, c.result);
+  c.plan = forward_plan(window);
+  run(context, c);
+}
+
+void conv_data_grad(const Context& context, const Convolution& convolution, const View& y,
+                    const View& weight, const View& bias, const View& x) {
+  Correlation c = unplanned(convolution, y, weight, bias, x);
+  std::swap(c.weight.stride[0], c.weight.stride[1]);
+  Window window = convolution.window;
+  merge_pointwise_axes(window, c.result, c.source);
+  // A lone window has no stride to speak of; this one gives each tap a phase to itself.
+  for (WindowAxis& axis : window.axis)
+    if (axis.output == 1) axis.stride = axis.dilation == 1 ? axis.kernel : 1;
+  run_phases(context, c, window, kAxes - 1, kMostPhases);
+}
+
+void conv_filter_grad(const Context& context, const Convolution& convolution, const View& x,
+                      const View& y, const View& weight) {
   if (y.numel() == 0) return void(memset(weight.data, 0, weight.numel() * size_of(weight.dtype)));
   (x.dtype == DType::float64 ? filter_gradient_best<double>
                              : filter_gradient_best<float>)(context, convolution, x, y, weight);
 }
 
-}  // namespace
-}  // namespace convolution
-
-ConvolutionKernels convolution_kernels() {
-  return {convolution::forward, convolution::data_grad, convolution::filter_grad};
-}
-
-}  // namespace torchnnx::TORCHNNX_ISA
+}  // namespace torchnnx::TORCHNNX_ISA::convolution

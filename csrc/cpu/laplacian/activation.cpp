@@ -1,11 +1,11 @@
 // An activation of a jet, and its gradient. A block of elements goes through one channel after
 // another: the channels lie far apart, often by a power of two, and would evict each other.
+#include "core/laplacian.h"
 #include "cpu/laplacian/derivatives.h"
-#include "cpu/laplacian/kernels.h"
 #include "cpu/simd.h"
 #include "cpu/threads.h"
 
-namespace torchnnx::TORCHNNX_ISA::jets {
+namespace torchnnx::TORCHNNX_ISA::laplacian {
 namespace {
 
 // One vector of a block.
@@ -102,7 +102,7 @@ void for_each_block(const Context& context, const JetActivation& op, const void*
 
 }  // namespace
 
-void activation(const Context& context, const JetActivation& op) {
+void jet_activation(const Context& context, const JetActivation& op) {
   for_each_block(context, op, nullptr, [&](auto& block) {
     const auto *f0 = block.derivatives[0], *f1 = block.derivatives[1], *f2 = block.derivatives[2];
     auto* squares = block.squares;
@@ -124,7 +124,7 @@ void activation(const Context& context, const JetActivation& op) {
   });
 }
 
-void activation_grad(const Context& context, const JetActivation& op, const void* cotangent) {
+void jet_activation_grad(const Context& context, const JetActivation& op, const void* cotangent) {
   for_each_block(context, op, cotangent, [&](auto& block) {
     const auto *f1 = block.derivatives[0], *f2 = block.derivatives[1], *f3 = block.derivatives[2];
     auto *squares = block.squares, *products = block.products;
@@ -157,4 +157,4 @@ void activation_grad(const Context& context, const JetActivation& op, const void
   });
 }
 
-}  // namespace torchnnx::TORCHNNX_ISA::jets
+}  // namespace torchnnx::TORCHNNX_ISA::laplacian

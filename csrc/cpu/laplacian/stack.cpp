@@ -1,14 +1,14 @@
 // A jet through several dense layers, and back, a cache-sized chunk of points at a time.
 //
 // In a chunk, the rows are (channel, point), and each is a layer's width in whole vectors.
+#include "core/laplacian.h"
 #include "cpu/convolution/copy.h"
 #include "cpu/convolution/product.h"
 #include "cpu/convolution/stage.h"
-#include "cpu/laplacian/kernels.h"
 #include "cpu/scratch.h"
 #include "cpu/threads.h"
 
-namespace torchnnx::TORCHNNX_ISA::jets {
+namespace torchnnx::TORCHNNX_ISA::laplacian {
 namespace {
 
 using namespace convolution;
@@ -113,7 +113,7 @@ class Worker {
     for (int64_t i = layout_.depth - 1; i >= 0; --i) {
       const JetLayer& layer = stack_.layers[i];
       if (layer.activation) {
-        activation_grad({}, activation_of(layer, z, spare), gradient);
+        jet_activation_grad({}, activation_of(layer, z, spare), gradient);
         std::swap(gradient, spare);
       }
       if (i > 0) z -= rows_ * pitch<A>(layer.inputs);
@@ -168,7 +168,7 @@ class Worker {
   }
   const A* activated(const JetLayer& layer, const A* z, A* result) const {
     if (!layer.activation) return z;
-    activation({}, activation_of(layer, z, result));
+    jet_activation({}, activation_of(layer, z, result));
     return result;
   }
 
@@ -283,14 +283,14 @@ void backward(const Context& context, const JetStack& stack, const void* cotange
 
 }  // namespace
 
-void stack(const Context& context, const JetStack& stack, void* result) {
+void jet_stack(const Context& context, const JetStack& stack, void* result) {
   (stack.dtype == DType::float64 ? forward<double> : forward<float>)(context, stack, result);
 }
 
-void stack_grad(const Context& context, const JetStack& stack, const void* cotangent,
-                void* jet_gradient) {
+void jet_stack_grad(const Context& context, const JetStack& stack, const void* cotangent,
+                    void* jet_gradient) {
   (stack.dtype == DType::float64 ? backward<double> : backward<float>)(context, stack, cotangent,
                                                                        jet_gradient);
 }
 
-}  // namespace torchnnx::TORCHNNX_ISA::jets
+}  // namespace torchnnx::TORCHNNX_ISA::laplacian

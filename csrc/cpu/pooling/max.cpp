@@ -1,5 +1,5 @@
 // Each window's maximum and its winner.
-#include "cpu/pooling/kernels.h"
+#include "core/pooling.h"
 #include "cpu/pooling/sweep.h"
 
 namespace torchnnx::TORCHNNX_ISA::pooling {
@@ -124,8 +124,8 @@ void find_maxima(Tile& tile, const View& x, const View& y, const View& winners, 
 
 }  // namespace
 
-void max(const Context& context, const Window& window, const View& x, const View& y,
-         const View& winners) {
+void maxpool(const Context& context, const Window& window, const View& x, const View& y,
+             const View& winners) {
   with_any_type(x.dtype, [&](auto element) {
     using T = decltype(element);
     using A = Computed<T>;

@@ -1,7 +1,7 @@
 // Each window's mean, and the transpose of that.
 #include <algorithm>
 
-#include "cpu/pooling/kernels.h"
+#include "core/pooling.h"
 #include "cpu/pooling/sweep.h"
 
 namespace torchnnx::TORCHNNX_ISA::pooling {
@@ -106,15 +106,15 @@ void spread(Tile& tile, const Divisor& divisor, const View& y, const View& x) {
 
 }  // namespace
 
-void mean(const Context& context, const Window& window, const Divisor& divisor, const View& x,
-          const View& y) {
+void meanpool(const Context& context, const Window& window, const Divisor& divisor, const View& x,
+              const View& y) {
   const auto body = x.dtype == DType::float64 ? find_means<double> : find_means<float>;
   for_each_tile(context, window, x, y, Direction::forward,
                 [&](Tile& tile) { body(tile, divisor, x, y); });
 }
 
-void mean_transpose(const Context& context, const Window& window, const Divisor& divisor,
-                    const View& y, const View& x) {
+void meanpool_transpose(const Context& context, const Window& window, const Divisor& divisor,
+                        const View& y, const View& x) {
   const auto body = x.dtype == DType::float64 ? spread<double> : spread<float>;
   for_each_tile(context, window, x, y, Direction::spread,
                 [&](Tile& tile) { body(tile, divisor, y, x); });

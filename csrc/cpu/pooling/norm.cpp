@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "core/activation/elementary.h"
-#include "cpu/pooling/kernels.h"
+#include "core/pooling.h"
 #include "cpu/pooling/sweep.h"
 #include "cpu/vector_maths.h"
 
@@ -138,8 +138,8 @@ void sum_powers(const Context& context, const Window& window, const Power& power
 
 }  // namespace
 
-void norm(const Context& context, const Window& window, double p, const View& x, const View& y,
-          const View& scale) {
+void lpnormpool(const Context& context, const Window& window, double p, const View& x,
+                const View& y, const View& scale) {
   with_wide_float(x.dtype, [&](auto element) {
     using A = decltype(element);
     for_each_tile(context, window, x, y, Direction::forward, [&](Tile& tile) {

@@ -1,7 +1,7 @@
 // The kernels that follow recorded winners. Small windows compare every tap's number with the
 // winner, a vector at a time; large ones look up where each winner lies. Both add in one order.
+#include "core/pooling.h"
 #include "cpu/pooling/decoder.h"
-#include "cpu/pooling/kernels.h"
 #include "cpu/pooling/sweep.h"
 #include "cpu/threads.h"
 
@@ -156,18 +156,18 @@ void write_indices(const Context& context, const Window& window, const View& win
 
 }  // namespace
 
-void gather(const Context& context, const Window& window, const View& x, const View& winners,
-            const View& y) {
+void maxpool_gather(const Context& context, const Window& window, const View& x,
+                    const View& winners, const View& y) {
   follow_any(context, window, x, y, winners, Direction::forward);
 }
 
-void scatter(const Context& context, const Window& window, const View& y, const View& winners,
-             const View& x) {
+void maxpool_scatter(const Context& context, const Window& window, const View& y,
+                     const View& winners, const View& x) {
   follow_any(context, window, x, y, winners, Direction::transposed);
 }
 
-void indices(const Context& context, const Window& window, const View& winners,
-             const View& indices) {
+void maxpool_indices(const Context& context, const Window& window, const View& winners,
+                     const View& indices) {
   with_winner_type(winners.dtype, [&](auto winner) {
     write_indices<decltype(winner)>(context, window, winners, indices);
   });

@@ -1,4 +1,4 @@
-// The activation kernels of core/activation.h.
+// The two halves of the `activation` kernel.
 #pragma once
 
 #include "core/activation.h"
@@ -9,7 +9,5 @@ namespace torchnnx::cuda {
 // side.
 void pointwise_single(const Context&, const Pointwise&);
 void pointwise_double(const Context&, const Pointwise&);
-
-void channel_sum(const Context&, const ChannelSum&);
 
 }  // namespace torchnnx::cuda

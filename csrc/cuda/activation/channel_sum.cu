@@ -53,7 +53,7 @@ void run(const Context& context, const ChannelSum& op) {
 
 }  // namespace
 
-void channel_sum(const Context& context, const ChannelSum& op) {
+void activation::channel_sum(const Context& context, const ChannelSum& op) {
   with_float_type(op.dtype, [&](auto element) {
     with_index_type(std::max(op.outer * op.inner, int64_t{1}) * op.channels, [&](auto index) {
       using T = decltype(element);

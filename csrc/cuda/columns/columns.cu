@@ -101,15 +101,17 @@ Columns split_channels(const Window& window, View columns) {
   return {columns, tap_stride};
 }
 
-void im2col(const Context& context, const Window& window, const View& x, const View& columns) {
+}  // namespace
+
+void columns::im2col(const Context& context, const Window& window, const View& x,
+                     const View& columns) {
   unfold(context, window, x, split_channels(window, columns));
 }
 
-void col2im(const Context& context, const Window& window, const View& columns, const View& x) {
+void columns::col2im(const Context& context, const Window& window, const View& columns,
+                     const View& x) {
   fold(context, window, split_channels(window, columns), {}, x);
 }
-
-}  // namespace
 
 void unfold(const Context& context, const Window& window, const View& x, const Columns& columns) {
   const Planner planner = planner_for(window, columns, columns.first_tap, x);
@@ -166,7 +168,5 @@ void finish(const Context& context, const Epilogue& epilogue, const View& sums_v
     });
   });
 }
-
-ColumnKernels column_kernels() { return {im2col, col2im}; }
 
 }  // namespace torchnnx::cuda

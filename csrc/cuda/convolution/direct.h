@@ -10,9 +10,6 @@ void forward(const Context&, const Convolution&, const View& x, const View& weig
              const View& bias, const View& y);
 void data_grad(const Context&, const Convolution&, const View& y, const View& weight,
                const View& bias, const View& x);
-void filter_grad(const Context&, const Convolution&, const View& x, const View& y,
-                 const View& weight);
-
 constexpr int kBlockChannels = 4;
 constexpr int kStripLength = 4;
 

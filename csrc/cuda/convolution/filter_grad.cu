@@ -120,8 +120,8 @@ void run(const Context& context, const Window& window, const Groups& groups, con
 
 }  // namespace
 
-void filter_grad(const Context& context, const Convolution& convolution, const View& x,
-                 const View& y, const View& weight) {
+void convolution::conv_filter_grad(const Context& context, const Convolution& convolution,
+                                   const View& x, const View& y, const View& weight) {
   const Window& window = convolution.window;
   const Groups groups{convolution.groups, weight.size[1], weight.size[0] / convolution.groups};
   Planner planner(window, {y, x});

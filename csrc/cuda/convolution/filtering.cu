@@ -67,14 +67,16 @@ const void* pack_filters(const Context& context, const Window& window, const Fil
   });
 }
 
-void forward(const Context& context, const Convolution& convolution, const View& x,
-             const View& weight, const View& bias, const View& y) {
+// Python runs the im2col algorithm itself, so the kernels are direct whatever `algorithm` says.
+void convolution::conv(const Context& context, const Convolution& convolution, const View& x,
+                       const View& weight, const View& bias, const View& y) {
   filter_over_outputs(context, {convolution.window, filters_of(weight, convolution.groups), x, bias,
                                 y, convolution.epilogue});
 }
 
-void data_grad(const Context& context, const Convolution& convolution, const View& y,
-               const View& weight, const View& bias, const View& x) {
+void convolution::conv_data_grad(const Context& context, const Convolution& convolution,
+                                 const View& y, const View& weight, const View& bias,
+                                 const View& x) {
   Filtering call{convolution.window, filters_of(weight, convolution.groups), y, bias, x, {}};
   std::swap(call.filters.groups.sources, call.filters.groups.results);
   std::swap(call.filters.source_stride, call.filters.result_stride);
@@ -83,8 +85,5 @@ void data_grad(const Context& context, const Convolution& convolution, const Vie
   mirror(call.window, call.filters);
   filter_over_outputs(context, call);
 }
-
-// Python runs the im2col algorithm itself, so these are direct whatever `algorithm` says.
-ConvolutionKernels convolution_kernels() { return {forward, data_grad, filter_grad}; }
 
 }  // namespace torchnnx::cuda

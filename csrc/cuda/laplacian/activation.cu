@@ -112,14 +112,17 @@ void with_packs(const JetActivation& op, const void* cotangent, Body&& body) {
   });
 }
 
-void activation(const Context& context, const JetActivation& op) {
+}  // namespace
+
+void laplacian::jet_activation(const Context& context, const JetActivation& op) {
   with_packs(op, nullptr, [&](auto stored, auto pack) {
     constexpr int N = decltype(pack)::value;
     launch(context, activation_kernel<decltype(stored), N>, grid_for(op.elements / N), op);
   });
 }
 
-void activation_grad(const Context& context, const JetActivation& op, const void* cotangent) {
+void laplacian::jet_activation_grad(const Context& context, const JetActivation& op,
+                                    const void* cotangent) {
   with_packs(op, cotangent, [&](auto stored, auto pack) {
     using T = decltype(stored);
     constexpr int N = decltype(pack)::value;
@@ -127,9 +130,5 @@ void activation_grad(const Context& context, const JetActivation& op, const void
            static_cast<const T*>(cotangent));
   });
 }
-
-}  // namespace
-
-LaplacianKernels laplacian_kernels() { return {activation, activation_grad}; }
 
 }  // namespace torchnnx::cuda

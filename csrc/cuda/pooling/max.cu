@@ -73,8 +73,8 @@ TORCHNNX_KERNEL void find_maxima(P plan, typename P::template SourceRows<T> x,
 
 }  // namespace
 
-void max_pool(const Context& context, const Window& window, const View& x, const View& y,
-              const View& winners) {
+void pooling::maxpool(const Context& context, const Window& window, const View& x, const View& y,
+                      const View& winners) {
   const Planner planner(window, {y, x, winners});
   with_any_type(x.dtype, [&](auto element) {
     with_winner_type(winners.data ? winners.dtype : DType::uint8, [&](auto winner) {

@@ -97,13 +97,13 @@ void run_average(const Context& context, const Window& window, const Divisor& di
 
 }  // namespace
 
-void mean(const Context& context, const Window& window, const Divisor& divisor, const View& x,
-          const View& y) {
+void pooling::meanpool(const Context& context, const Window& window, const Divisor& divisor,
+                       const View& x, const View& y) {
   run_average<false>(context, window, divisor, x, y);
 }
 
-void mean_transpose(const Context& context, const Window& window, const Divisor& divisor,
-                    const View& y, const View& x) {
+void pooling::meanpool_transpose(const Context& context, const Window& window,
+                                 const Divisor& divisor, const View& y, const View& x) {
   run_average<true>(context, window, divisor, y, x);
 }
 

@@ -107,8 +107,8 @@ void run_sum_powers(const Context& context, const Window& window, const Power& p
 
 }  // namespace
 
-void norm(const Context& context, const Window& window, double p, const View& x, const View& y,
-          const View& scale) {
+void pooling::lpnormpool(const Context& context, const Window& window, double p, const View& x,
+                         const View& y, const View& scale) {
   with_plan<OneOutput>(Planner(window, {y, x, scale}), x.dtype, [&](auto plan, auto element) {
     using T = decltype(element);
     launch(context, scaled_norm<decltype(plan), T>, plan.grid(), plan, PowerOf<T>(Power{p, false}),
@@ -117,13 +117,14 @@ void norm(const Context& context, const Window& window, double p, const View& x,
   });
 }
 
-void power_gather(const Context& context, const Window& window, const Power& power,
-                  const View& values, const View& x, const View& scale, const View& y) {
+void pooling::power_gather(const Context& context, const Window& window, const Power& power,
+                           const View& values, const View& x, const View& scale, const View& y) {
   run_sum_powers<OneOutput>(context, window, power, values, x, scale, y);
 }
 
-void power_scatter(const Context& context, const Window& window, const Power& power,
-                   const View& values, const View& x, const View& scale, const View& result) {
+void pooling::power_scatter(const Context& context, const Window& window, const Power& power,
+                            const View& values, const View& x, const View& scale,
+                            const View& result) {
   run_sum_powers<OneInput>(context, window, power, values, x, scale, result);
 }
 

@@ -1,22 +1,10 @@
-// The pooling kernels of core/pooling.h, and the plans that they share.
+// The plans that the pooling kernels share.
 #pragma once
 
 #include "core/pooling.h"
 #include "cuda/window/plan.h"
 
 namespace torchnnx::cuda {
-
-void max_pool(const Context&, const Window&, const View& x, const View& y, const View& winners);
-void gather(const Context&, const Window&, const View& x, const View& winners, const View& y);
-void scatter(const Context&, const Window&, const View& y, const View& winners, const View& x);
-void indices(const Context&, const Window&, const View& winners, const View& indices);
-void mean(const Context&, const Window&, const Divisor&, const View& x, const View& y);
-void mean_transpose(const Context&, const Window&, const Divisor&, const View& y, const View& x);
-void norm(const Context&, const Window&, double p, const View& x, const View& y, const View& scale);
-void power_gather(const Context&, const Window&, const Power&, const View& values, const View& x,
-                  const View& scale, const View& y);
-void power_scatter(const Context&, const Window&, const Power&, const View& values, const View& x,
-                   const View& scale, const View& result);
 
 // The element types that get packed and strip kernels as well as the general ones.
 template <class T>

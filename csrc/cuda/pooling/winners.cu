@@ -114,8 +114,8 @@ void with_types(const View& values, const View& winners, Body&& body) {
 
 }  // namespace
 
-void gather(const Context& context, const Window& window, const View& x, const View& winners,
-            const View& y) {
+void pooling::maxpool_gather(const Context& context, const Window& window, const View& x,
+                             const View& winners, const View& y) {
   const Planner planner(window, {y, winners, x});
   with_types(x, winners, [&](auto element, auto winner) {
     using T = decltype(element);
@@ -133,8 +133,8 @@ void gather(const Context& context, const Window& window, const View& x, const V
   });
 }
 
-void indices(const Context& context, const Window& window, const View& winners,
-             const View& indices) {
+void pooling::maxpool_indices(const Context& context, const Window& window, const View& winners,
+                              const View& indices) {
   with_winner_type(winners.dtype, [&](auto winner) {
     Planner(window, {indices, winners}).with_any_packs<2>([&](auto plan) {
       using P = decltype(plan);
@@ -145,8 +145,8 @@ void indices(const Context& context, const Window& window, const View& winners,
   });
 }
 
-void scatter(const Context& context, const Window& window, const View& y, const View& winners,
-             const View& x) {
+void pooling::maxpool_scatter(const Context& context, const Window& window, const View& y,
+                              const View& winners, const View& x) {
   const Planner planner(window, {x, y, winners});
   with_types(y, winners, [&](auto element, auto winner) {
     using T = decltype(element);

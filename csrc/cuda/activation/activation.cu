@@ -1,15 +1,10 @@
 #include "cuda/activation/activation.h"
 
 namespace torchnnx::cuda {
-namespace {
 
-void pointwise(const Context& context, const Pointwise& op) {
+void activation::activation(const Context& context, const Pointwise& op) {
   const bool is_high_order = op.order > kFusedOrder && op.parameter_order == 0;
   (op.dtype == DType::float64 || is_high_order ? pointwise_double : pointwise_single)(context, op);
 }
-
-}  // namespace
-
-ActivationKernels activation_kernels() { return {pointwise, channel_sum}; }
 
 }  // namespace torchnnx::cuda
