@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import DEVICE, threads
+from sampling import FULL, sample
 
 from torchnnx._kernels import backend, binaries, composed, cuda
 
@@ -24,6 +25,12 @@ def pytest_addoption(parser):
         default=TESTS.parent / "build" / "emulate",
         type=Path,
         help="the folder in which ci/emulate built the emulator",
+    )
+    parser.addoption(
+        "--share",
+        default=1.0,
+        type=float,
+        help="the share of each test's cases to run, unless the run is a full one",
     )
     parser.addoption("--cases", default=300, type=int, help="how many cases each property draws")
     parser.addoption("--first-seed", default=0, type=int, help="where the properties' seeds start")
@@ -54,11 +61,15 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(trylast=True)  # the sample is taken from what `-k` and `-m` leave
 def pytest_collection_modifyitems(config, items):
     """Huge tests run only if `-m` names them: "not gradcheck" must not select them."""
-    if "huge" not in config.getoption("markexpr"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("huge")])
-        items[:] = [item for item in items if not item.get_closest_marker("huge")]
+    wants_huge = "huge" in config.getoption("markexpr")
+    kept = {item for item in items if wants_huge or not item.get_closest_marker("huge")}
+    if not FULL:
+        kept &= sample(items, config.getoption("--share"), backend.cpu.isa())
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_generate_tests(metafunc):

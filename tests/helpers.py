@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -34,6 +35,22 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def starts_threads(function):
+    """Whether `function` is spread over threads: a kernel keeps a small job on the caller's.
+
+    OpenMP gives each new caller a team of its own, which Linux then lists.
+    """
+
+    def call():
+        torch.get_num_threads()  # torch sets up a thread at its first use
+        before = set(os.listdir("/proc/self/task"))
+        function()
+        return bool(set(os.listdir("/proc/self/task")) - before)
+
+    with ThreadPoolExecutor(1) as new_caller:
+        return new_caller.submit(call).result()
 
 
 def assert_same_bits(actual, expected):
