@@ -12,6 +12,10 @@ POWER = {"scale": Y, **POOLING, "exponent": 1.5, "odd": True}
 CONV = {**POOLING, "groups": 2, "algorithm": "auto"}
 NAMED = {"name": "elu", "first": 1.0, "second": 0.0}
 FUSED = {"x": X, "weight": WEIGHT, "bias": (4,), "parameter": (4,), **CONV, **NAMED}
+STACK = {
+    **{"jet": JET, "parameters": [(2, 5), (2,), (3, 2), None], "summed": 2},
+    **{"names": ["tanh", ""], "firsts": [0.0, 0.0], "seconds": [0.0, 0.0]},
+}
 
 # A right call of each op. A tuple stands for a tensor of that shape.
 CALLS = {
@@ -28,10 +32,17 @@ CALLS = {
     "conv_act_output": FUSED,
     "conv_data_grad": {"y": Y, "weight": WEIGHT, "bias": (4,), **CONV},
     "conv_filter_grad": {"x": X, "y": Y, **CONV},
+    "glu": {"x": X, "dim": 1},
     "im2col": {"x": X, "window": WINDOW},
     "jet_activation": {"jet": JET, **NAMED, "summed": 2},
     "jet_activation_grad": {"jet": JET, "cotangent": JET, **NAMED, "summed": 2},
     "jet_dense": {"jet": JET, "weight": (2, 5), "bias": (2,)},
+    "jet_stack": STACK,
+    "jet_stack_grad": {
+        **{"cotangent": (4, 3, 3), "jets": (4, 3, 16), **STACK},
+        "wanted": [True, True, True, True, False],
+    },
+    "leaky_relu_with_signs": {"x": X, "slope": 0.2},
     "lpnormpool": {"x": X, **POOLING, "p": 2.5},
     "maxpool": {"x": X, **POOLING},
     "maxpool_gather": {"values": X, "winners": Y, "x": X, **POOLING},
@@ -41,13 +52,15 @@ CALLS = {
     "meanpool_transpose": {"y": Y, **MEAN},
     "power_gather": {"values": X, "x": X, **POWER},
     "power_scatter": {"values": Y, "x": X, **POWER},
+    "scale_by_signs": {"x": X, "values": X, "signs": (64,), "slope": 0.2},
     "taylor": {"jet": JET, "offset": (3, 2), "axis": 1, "summed": 2},
     "zero": {"x": X},
 }
+BYTES = ("winners", "signs")
 
 
 def make(name, shape, dtype, choices):
-    if name == "winners":
+    if name in BYTES:
         winners = torch.randint(-3, 12, shape)
         winners.view(-1)[::5] = torch.randint(-(2**31), 2**31, shape).view(-1)[::5]
         return winners.to(dtype)
@@ -55,10 +68,13 @@ def make(name, shape, dtype, choices):
 
 
 def arguments(call, choices):
-    dtype = choices.choice(FLOATS[:2] if "p" in call or "scale" in call else FLOATS)
-    return {
-        name: make(name, value, torch.uint8 if name == "winners" else dtype, choices)
-        if isinstance(value, tuple)
-        else value
-        for name, value in call.items()
-    }
+    dtype = choices.choice(FLOATS[:2] if call.keys() & {"p", "scale", "parameters"} else FLOATS)
+
+    def argument(name, value):
+        if name == "parameters":
+            return [argument("", each) for each in value]
+        if not isinstance(value, tuple):
+            return value
+        return make(name, value, torch.uint8 if name in BYTES else dtype, choices)
+
+    return {name: argument(name, value) for name, value in call.items()}

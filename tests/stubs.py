@@ -1,19 +1,15 @@
-"""Compares a binary with its stub."""
+"""Compares a binary with the protocol that mypy checks its callers against."""
 
-import ast
+import inspect
 import re
-from pathlib import Path
-
-from torchnnx import _kernels
 
 
-def _declared(stub):
+def _declared(protocol):
     """Each function's parameters, as whether they take tensors and whether they take None."""
-    tree = ast.parse((Path(_kernels.__file__).parent / f"{stub}.pyi").read_text())
     return {
-        node.name: [_kind(ast.unparse(each.annotation)) for each in node.args.posonlyargs]
-        for node in tree.body
-        if isinstance(node, ast.FunctionDef)
+        name: [_kind(str(each)) for each in inspect.signature(function).parameters.values()][1:]
+        for name, function in inspect.getmembers(protocol, inspect.isfunction)
+        if not name.startswith("_")
     }
 
 
@@ -30,5 +26,5 @@ def _kind(annotation):
     return "Tensor" in annotation, "None" in annotation or "Optional" in annotation
 
 
-def assert_stub_describes(stub, binary):
-    assert _declared("_common") | _declared(stub) == _exported(binary)
+def assert_stub_describes(protocol, binary):
+    assert _declared(protocol) == _exported(binary)

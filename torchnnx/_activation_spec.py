@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Row
-from torchnnx._autograd.activation import Spec
-from torchnnx._autograd.internals import autocast_enabled, has_hooks
-from torchnnx._autograd.primitive import needs_no_derivative
 from torchnnx._checks import check_companion, choice, describe
+from torchnnx._core.gate import RUN, way
+from torchnnx._core.internals import autocast_enabled, has_hooks
+from torchnnx._ops.activation.formula import Formula, Spec
 
 # The module classes whose effect is exactly a row's. torchnnx.nn adds its own.
 FUSIBLE_MODULES: dict[type, str] = {
@@ -41,7 +41,7 @@ def as_companion(function: str, name: str, value: Any, x: Tensor) -> Tensor:
     if isinstance(value, Tensor) and value.is_floating_point():
         if value.ndim == 0 and value.is_cpu and not x.is_cpu:
             # A copy from the host waits for the device, and cannot be captured in a CUDA graph.
-            constant = needs_no_derivative((value,))
+            constant = way((value,)) is RUN
             value = x.new_full((), value.to(x.dtype).item()) if constant else value.to(x.device)
         if value.dtype != x.dtype and (value.ndim == 0 or autocast_enabled()):
             value = value.to(x.dtype)
@@ -71,13 +71,13 @@ def make_spec(
     The channels are those on axis 1 of x unless given.
     """
     if not values:
-        return Spec(None, row.name, 0.0, 0.0)
+        return Spec(Formula(row.name))
     name, value = row.defaults[0][0], values[0]
     if row.variants:
         variants = dict(row.variants)
-        return Spec(None, variants[choice(function, name, value, variants)], 0.0, 0.0)
+        return Spec(Formula(variants[choice(function, name, value, variants)]))
     if row.learns and type(value) is not float and isinstance(value, Tensor):
-        return Spec(_learned(function, name, value, x, channels), row.name, 0.0, 0.0)
+        return Spec(Formula(row.name), _learned(function, name, value, x, channels))
     first = number(function, name, value, "a number or a tensor" if row.learns else "a number")
     second = math.inf if row.stock_only else 0.0
     if len(values) > 1:
@@ -85,7 +85,7 @@ def make_spec(
     if row.requires is not None and not row.requires[1](first, second):
         got = ", ".join(f"{n}={v}" for n, v in zip(parameter_names(row), values, strict=False))
         raise ValueError(f"{function}: got {got}; expected {row.requires[0]}")
-    return Spec(None, row.name, first, second)
+    return Spec(Formula(row.name, first, second))
 
 
 def parameter_names(row: Row) -> list[str]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+MAX_STRIDED_RANK = 6  # as in csrc/core/activation.h; a tensor with more axes must be contiguous
+
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -39,6 +41,10 @@ def empty(
         device=like.device,
         memory_format=memory_format(len(shape), channels_last),
     )
+
+
+def elementwise_result(x: Tensor) -> Tensor:
+    return torch.empty_like(x) if x.ndim <= MAX_STRIDED_RANK else x.new_empty(x.shape)
 
 
 def is_dense(tensor: Tensor) -> bool:

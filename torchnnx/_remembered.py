@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from torchnnx._autograd.internals import autocast_enabled, transforms_active
+from torchnnx._core.internals import autocast_enabled, transforms_active
 from torchnnx._kernels.backend import signature
 
 Check = TypeVar("Check", bound=Callable[..., Any])

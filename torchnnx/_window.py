@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -11,21 +11,57 @@ from torchnnx._checks import describe, integer, is_integer, sequence_length
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
-# Seven numbers per spatial axis, flat so that it fits an op's schema; `window[KERNEL]` has one
-# per axis. Tap t of output o reads input `o * stride + t * dilation - low`.
-Window: TypeAlias = Sequence[int]
-FIELDS = 7
-INPUT, OUTPUT, KERNEL, STRIDE, DILATION, LOW = (slice(i, None, FIELDS) for i in range(6))
-
 LARGEST = 2**46
 
-# The window, groups, algorithm and memory format that make a convolution a dense layer.
-DENSE = ((), 1, "auto", False)
+
+class Axis(NamedTuple):
+    """Tap t of output o reads input `o * stride + t * dilation - low`."""
+
+    input: int
+    output: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    high: int = 0
+
+    @property
+    def extent(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
 
 
-def axes(window: Window) -> list[Window]:
-    """Each axis's (input, output, kernel, stride, dilation, low, high)."""
-    return [window[i : i + FIELDS] for i in range(0, len(window), FIELDS)]
+class Window(NamedTuple):
+    """The fields of `Axis`, each with an entry per spatial axis. A dense layer has no axes."""
+
+    input: tuple[int, ...] = ()
+    output: tuple[int, ...] = ()
+    kernel: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    low: tuple[int, ...] = ()
+    high: tuple[int, ...] = ()
+
+    def axes(self) -> list[Axis]:
+        return [Axis(*numbers) for numbers in zip(*self, strict=True)]
+
+    def numbers(self) -> list[int]:
+        """One axis after the other, as an op's schema takes it."""
+        return [number for axis in zip(*self, strict=True) for number in axis]
+
+
+def window_of(axes: Sequence[Sequence[int]]) -> Window:
+    return Window(*zip(*axes, strict=True))
+
+
+def window_of_numbers(numbers: Sequence[int]) -> Window:
+    fields = len(Axis._fields)
+    if len(numbers) % fields != 0:
+        raise ValueError(f"torchnnx: window must hold {fields} numbers for each axis")
+    return window_of([numbers[i : i + fields] for i in range(0, len(numbers), fields)])
+
+
+def pointwise_window(sizes: Sequence[int]) -> Window:
+    return window_of([Axis(size, size, 1) for size in sizes])
 
 
 def _entries(function: str, name: str, value: Any, rank: int, expected: str) -> Sequence[Any]:
@@ -81,14 +117,14 @@ def _is_too_large(count: int) -> bool:
 
 
 def check_column_count(function: str, window: Window) -> None:
-    if _is_too_large(math.prod(window[KERNEL]) * math.prod(window[OUTPUT])):
+    if _is_too_large(math.prod(window.kernel) * math.prod(window.output)):
         raise ValueError(
-            f"{function}: kernel_size {window[KERNEL]} at {window[OUTPUT]} positions makes too "
+            f"{function}: kernel_size {window.kernel} at {window.output} positions makes too "
             "many elements for each channel; expected fewer than 2**46"
         )
 
 
-def _checked(function: str, axis: tuple[int, ...]) -> tuple[int, ...]:
+def _checked(function: str, axis: Axis) -> Axis:
     _, output, kernel, stride, dilation, low, high = axis
     reach = output * stride + kernel * dilation + low + high
     if _is_too_large(reach):
@@ -113,7 +149,7 @@ def _build(
     strides = per_axis(function, "stride", stride, rank)
     dilations = per_axis(function, "dilation", dilation, rank)
     pairs = _padding_pairs(function, padding, rank)
-    window: tuple[int, ...] = ()
+    axes = []
     for axis in range(rank):
         size, step = integer(function, "the input size", input_size[axis]), strides[axis]
         extent = (kernels[axis] - 1) * dilations[axis] + 1
@@ -139,10 +175,8 @@ def _build(
                 f"{dilations[axis]} spans {extent} elements but the padded input has "
                 f"{size + low + high}; expected a smaller window or more padding"
             )
-        window += _checked(
-            function, (size, output, kernels[axis], step, dilations[axis], low, high)
-        )
-    return window
+        axes.append(Axis(size, output, kernels[axis], step, dilations[axis], low, high))
+    return window_of([_checked(function, axis) for axis in axes])
 
 
 def _is_plain(value: object) -> bool:
@@ -195,7 +229,7 @@ def make_transposed_window(
     dilations = per_axis(function, "dilation", dilation, rank)
     extras = per_axis(function, "output_padding", output_padding, rank, minimum=0)
     pairs = _padding_pairs(function, padding, rank)
-    window: tuple[int, ...] = ()
+    axes = []
     for axis in range(rank):
         output = integer(function, "x's spatial size", output_size[axis], 1)
         step, extra = strides[axis], extras[axis]
@@ -217,7 +251,5 @@ def make_transposed_window(
                 f"{function}: padding ({low}, {high}) leaves {size} elements on spatial axis "
                 f"{axis}; expected less padding"
             )
-        window += _checked(
-            function, (size, output, kernels[axis], step, dilations[axis], low, high)
-        )
-    return window
+        axes.append(Axis(size, output, kernels[axis], step, dilations[axis], low, high))
+    return window_of([_checked(function, axis) for axis in axes])

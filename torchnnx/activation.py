@@ -9,32 +9,51 @@ from torch import Tensor
 
 from torchnnx._activation_spec import as_companion, fusible_spec, make_spec, number
 from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Row
-from torchnnx._autograd.activation import Spec, apply
-from torchnnx._autograd.channels import channel_add
-from torchnnx._autograd.eager_activation import activated, activated_in_place, gated
-from torchnnx._autograd.internals import is_plain_eager
 from torchnnx._checks import FLOATS, INTEGERS, check_tensor, choice, describe, flag, integer
+from torchnnx._core.gate import DISPATCH, way
+from torchnnx._core.internals import PLAIN_TYPES
+from torchnnx._layout import is_dense
+from torchnnx._ops.activation import gated
+from torchnnx._ops.activation.channels import channel_add
+from torchnnx._ops.activation.formula import Formula, Spec
+from torchnnx._ops.activation.pointwise import apply, overwrite
+from torchnnx._ops.activation.signs import CACHED_BYTES, leaky_relu_with_signs
 from torchnnx._remembered import remembered
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
 
 @remembered(tensors=1)
-def _checked_spec(x: Tensor, name: str, values: Sequence[Any], function: str) -> Spec:
+def _checked(x: Tensor, name: str, values: Sequence[Any], function: str) -> tuple[Spec, bool]:
+    """The activation, and whether its derivatives had better read signs than x."""
     row = ROWS[name]
     check_tensor(function, "x", x, FLOATS if row.integers is None else FLOATS + INTEGERS)
-    return make_spec(function, row, values, x)
+    spec = make_spec(function, row, values, x)
+    has_bytes = type(x) in PLAIN_TYPES and not torch.compiler.is_compiling()
+    is_leaky = name == "leaky_relu" and spec.parameter is None
+    return spec, is_leaky and has_bytes and x.nbytes > CACHED_BYTES
+
+
+def _in_place(spec: Spec, x: Tensor) -> Tensor:
+    is_plain = spec.parameter is None and way((x,)) is not DISPATCH
+    if is_plain and is_dense(x) and (not x.is_inference() or torch.is_inference_mode_enabled()):
+        return overwrite(spec, x)
+    return x.copy_(apply(spec, x.clone()))
 
 
 def activate(
     name: str, x: Tensor, values: Sequence[Any] = (), inplace: bool = False, function: str = ""
 ) -> Tensor:
     """Applies the row `name` with its parameters in order. Errors name `function`, or the row."""
-    spec, bounds = _checked_spec(x, name, values, function or name), ROWS[name].integers
+    (spec, by_signs), bounds = _checked(x, name, values, function or name), ROWS[name].integers
     inplace = inplace is not False and flag(function or name, "inplace", inplace)
     if bounds is not None and x.dtype in INTEGERS:
         return x.clamp_(*bounds) if inplace else x.clamp(*bounds)
-    return activated_in_place(spec, x) if inplace else activated(spec, x)
+    if inplace:
+        return _in_place(spec, x)
+    if by_signs and x.requires_grad and torch.is_grad_enabled():
+        return leaky_relu_with_signs(x, spec.formula.first)
+    return apply(spec, x)
 
 
 def _public_function(row: Row) -> Callable[..., Tensor]:
@@ -82,7 +101,7 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
     dim = _axis("glu", x, dim)
     if x.shape[dim] % 2 != 0:
         raise ValueError(f"glu: x has size {x.shape[dim]} along dim {dim}; expected an even size")
-    return gated(x, dim)
+    return gated.glu(x, dim)
 
 
 def _random_slopes(x: Tensor, lower: float, upper: float) -> Tensor:
@@ -90,7 +109,7 @@ def _random_slopes(x: Tensor, lower: float, upper: float) -> Tensor:
     if not x.is_cpu:
         return torch.empty_like(x).uniform_(lower, upper)
     negative = x <= 0
-    count = int(negative.sum()) if is_plain_eager((x,)) else x.shape[0]
+    count = int(negative.sum()) if way((x,)) is not DISPATCH else x.shape[0]
     draws = x.new_empty(count, dtype=torch.float64).uniform_(lower, upper)
     return torch.cat((draws.new_ones(1), draws))[negative.cumsum(0) * negative].to(x.dtype)
 
@@ -114,7 +133,7 @@ def rrelu(
         return activate("leaky_relu", x, ((lower + upper) / 2,), inplace, "rrelu")
     flat = (x.clone() if inplace else x).flatten()
     slopes = _random_slopes(flat.detach(), lower, upper)
-    y = apply(Spec(slopes, "leaky_relu", 0.0, 0.0), flat, dim=0).view(x.shape)
+    y = apply(Spec(Formula("leaky_relu"), slopes), flat, dim=0).view(x.shape)
     return x.copy_(y) if inplace else y
 
 

@@ -5,18 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnnx._autograd import columns as ops
 from torchnnx._checks import check_tensor, sequence_length
+from torchnnx._ops.columns import patches as ops
 from torchnnx._pooled_axes import as_batch, pooled_rank
-from torchnnx._window import (
-    KERNEL,
-    OUTPUT,
-    Padding,
-    Sizes,
-    check_column_count,
-    make_window,
-    per_axis,
-)
+from torchnnx._window import Padding, Sizes, check_column_count, make_window, per_axis
 
 
 def im2col(
@@ -50,7 +42,7 @@ def _image_rank(function: str, windows: int, output_size: Any, *options: Any) ->
                 )
             return rank
     size = per_axis(function, "output_size", output_size, 1)
-    (along_one_axis,) = make_window(function, size, *options)[OUTPUT]
+    (along_one_axis,) = make_window(function, size, *options).output
     for rank in (1, 2, 3):
         if along_one_axis**rank == windows:
             return rank
@@ -80,7 +72,7 @@ def col2im(
     options = (kernel_size, stride, padding, dilation)
     rank = _image_rank(function, shape[-1], output_size, *options)
     window = make_window(function, per_axis(function, "output_size", output_size, rank), *options)
-    taps, windows = math.prod(window[KERNEL]), math.prod(window[OUTPUT])
+    taps, windows = math.prod(window.kernel), math.prod(window.output)
     if shape[-2] % taps != 0 or shape[-1] != windows:
         raise ValueError(
             f"{function}: columns has shape {tuple(shape)}; for output_size {output_size} and "

@@ -2,8 +2,6 @@
 
 from torch import Tensor
 
-from torchnnx._autograd import convolution as ops
-from torchnnx._autograd.fused_convolution import activated_conv
 from torchnnx._checks import (
     check_bias,
     check_companion,
@@ -14,16 +12,11 @@ from torchnnx._checks import (
     sequence_length,
 )
 from torchnnx._layout import prefers_channels_last
+from torchnnx._ops.convolution import bilinear as ops
+from torchnnx._ops.convolution.activated import activated_conv
+from torchnnx._ops.convolution.bilinear import Layer
 from torchnnx._remembered import remembered
-from torchnnx._window import (
-    OUTPUT,
-    Padding,
-    Sizes,
-    Window,
-    make_transposed_window,
-    make_window,
-    per_axis,
-)
+from torchnnx._window import Padding, Sizes, Window, make_transposed_window, make_window, per_axis
 from torchnnx.activation import Activation, resolve
 
 ALGORITHMS = ("auto", "im2col", "direct", "vendor")
@@ -65,10 +58,10 @@ def _check_channels(function: str, name: str, data: Tensor, expected: int, weigh
 
 
 def _check_output_size(function: str, grad_output: Tensor, window: Window) -> None:
-    if tuple(grad_output.shape[2:]) != window[OUTPUT]:
+    if tuple(grad_output.shape[2:]) != window.output:
         raise ValueError(
             f"{function}: grad_output has spatial size {tuple(grad_output.shape[2:])}; expected "
-            f"{window[OUTPUT]}, the size of this convolution's output"
+            f"{window.output}, the size of this convolution's output"
         )
 
 
@@ -77,11 +70,13 @@ def _oriented(function: str, weight: Tensor, flip_kernel: bool) -> Tensor:
     return weight.flip(tuple(range(2, weight.ndim))) if flipped else weight
 
 
-def _options(
+def _layer(
     function: str, window: Window, groups: int, algorithm: str, first: Tensor, second: Tensor
-) -> tuple[Window, int, str, bool]:
+) -> Layer:
     channels_last = prefers_channels_last(first) or prefers_channels_last(second)
-    return window, groups, choice(function, "algorithm", algorithm, ALGORITHMS), channels_last
+    return Layer(
+        window, groups, choice(function, "algorithm", algorithm, ALGORITHMS), channels_last
+    )
 
 
 @remembered(tensors=3)
@@ -94,7 +89,7 @@ def _checked_conv(
     dilation: Sizes,
     groups: int,
     algorithm: str,
-) -> tuple[bool, tuple[Window, int, str, bool]]:
+) -> tuple[bool, Layer]:
     """Whether `x` has a batch axis, and the op's options."""
     function = "conv"
     batched = _check_operands(function, "x", x, weight)
@@ -104,7 +99,7 @@ def _checked_conv(
     _check_channels(function, "x", x, shape[1] * groups, weight)
     check_bias(function, bias, x, shape[0])
     window = make_window(function, x.shape[2:], shape[2:], stride, padding, dilation)
-    return batched, _options(function, window, groups, algorithm, x, weight)
+    return batched, _layer(function, window, groups, algorithm, x, weight)
 
 
 def conv(
@@ -127,12 +122,12 @@ def conv(
     `algorithm` is "auto", "im2col", "direct" or "vendor". `activation` is a name such as "tanh",
     an activation module, or any other callable.
     """
-    batched, options = _checked_conv(x, weight, bias, stride, padding, dilation, groups, algorithm)
+    batched, layer = _checked_conv(x, weight, bias, stride, padding, dilation, groups, algorithm)
     if batched and activation is None and flip_kernel is False:
-        return ops.conv(x, weight, bias, *options)
+        return ops.conv(x, weight, bias, layer)
     x = x if batched else x.unsqueeze(0)
     spec, afterwards = resolve("conv", activation, x, weight.shape[0])
-    y = activated_conv(x, _oriented("conv", weight, flip_kernel), bias, options, spec)
+    y = activated_conv(x, _oriented("conv", weight, flip_kernel), bias, layer, spec)
     y = y if batched else y.squeeze(0)
     return y if afterwards is None else afterwards(y)
 
@@ -168,8 +163,8 @@ def conv_filter_grad(
     _check_groups(function, groups, "grad_output's channels", grad_output.shape[1])
     window = make_window(function, x.shape[2:], kernel_size, stride, padding, dilation)
     _check_output_size(function, grad_output, window)
-    options = _options(function, window, groups, algorithm, x, grad_output)
-    return _oriented(function, ops.conv_filter_grad(x, grad_output, *options), flip_kernel)
+    layer = _layer(function, window, groups, algorithm, x, grad_output)
+    return _oriented(function, ops.conv_filter_grad(x, grad_output, layer), flip_kernel)
 
 
 def conv_data_grad(
@@ -205,8 +200,8 @@ def conv_data_grad(
     input_size = per_axis(function, "input_size", input_size, rank)
     window = make_window(function, input_size, shape[2:], stride, padding, dilation)
     _check_output_size(function, y, window)
-    options = _options(function, window, groups, algorithm, y, weight)
-    x = ops.conv_data_grad(y, _oriented(function, weight, flip_kernel), None, *options)
+    layer = _layer(function, window, groups, algorithm, y, weight)
+    x = ops.conv_data_grad(y, _oriented(function, weight, flip_kernel), None, layer)
     return x if batched else x.squeeze(0)
 
 
@@ -221,7 +216,7 @@ def _checked_conv_transpose(
     groups: int,
     dilation: Sizes,
     algorithm: str,
-) -> tuple[bool, tuple[Window, int, str, bool]]:
+) -> tuple[bool, Layer]:
     function = "conv_transpose"
     batched = _check_operands(function, "x", x, weight)
     x = x if batched else x.unsqueeze(0)
@@ -232,7 +227,7 @@ def _checked_conv_transpose(
     window = make_transposed_window(
         function, x.shape[2:], shape[2:], stride, padding, dilation, output_padding
     )
-    return batched, _options(function, window, groups, algorithm, x, weight)
+    return batched, _layer(function, window, groups, algorithm, x, weight)
 
 
 def conv_transpose(
@@ -251,8 +246,8 @@ def conv_transpose(
 
     `padding="same"` makes each spatial axis `stride` times as long.
     """
-    batched, options = _checked_conv_transpose(
+    batched, layer = _checked_conv_transpose(
         x, weight, bias, stride, padding, output_padding, groups, dilation, algorithm
     )
-    y = ops.conv_data_grad(x if batched else x.unsqueeze(0), weight, bias, *options)
+    y = ops.conv_data_grad(x if batched else x.unsqueeze(0), weight, bias, layer)
     return y if batched else y.squeeze(0)

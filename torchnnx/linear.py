@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from torchnnx._autograd.fused_convolution import activated_conv
 from torchnnx._checks import check_bias, check_companion, check_tensor
+from torchnnx._ops.convolution.activated import activated_conv
+from torchnnx._ops.convolution.bilinear import DENSE
 from torchnnx._remembered import remembered
-from torchnnx._window import DENSE
 from torchnnx.activation import Activation, resolve
 
 

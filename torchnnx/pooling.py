@@ -7,30 +7,28 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from torchnnx._autograd import norm_pooling
-from torchnnx._autograd import pooling as ops
 from torchnnx._checks import FLOATS, INTEGERS, check_tensor, describe, flag, integer
 from torchnnx._layout import prefers_channels_last
+from torchnnx._ops.pooling import maximum, mean, norm
+from torchnnx._ops.pooling.geometry import Geometry
 from torchnnx._pooled_axes import as_batch, pooled_rank
 from torchnnx._remembered import remembered
-from torchnnx._window import KERNEL, Padding, Sizes, Window, make_window
+from torchnnx._window import Axis, Padding, Sizes, Window, make_window, window_of
 
 ORDERED = (*FLOATS, *INTEGERS, torch.bool)
 MOST_TAPS = 2**31 - 1
 LARGEST_FINITE_P = 2.0**100  # no float can tell a higher norm from the maximum
-UNIT_AXIS = (1, 1, 1, 1, 1, 0, 0)
 
 
 class _Pooling(NamedTuple):
-    window: Window
-    channels_last: bool
+    geometry: Geometry
     rank: int  # how many axes of x are pooled
     is_batch: bool  # whether x is (N, C, *spatial) for this window as it stands
 
     def batch(self, x: Tensor) -> Tensor:
         if self.is_batch:
             return x
-        return x.unsqueeze(2) if self.channels_last else as_batch(x, self.rank)
+        return x.unsqueeze(2) if self.geometry.channels_last else as_batch(x, self.rank)
 
     def restore(self, result: Tensor, x: Tensor) -> Tensor:
         """Gives a pooled batch the leading axes of `x`."""
@@ -59,18 +57,18 @@ def _checked(
     if function == "maxpool":
         _check_taps(function, window)
     if x.ndim != rank + 2:
-        return _Pooling(window, False, rank, False)
+        return _Pooling(Geometry(window, False), rank, False)
     # Channels-last needs two spatial axes, so a sequence in that order gains one, as in stock.
     if rank == 1 and x.stride(1) < x.stride(2) and prefers_channels_last(x.unsqueeze(2)):
-        return _Pooling((*UNIT_AXIS, *window), True, rank, False)
-    return _Pooling(window, prefers_channels_last(x), rank, True)
+        return _Pooling(Geometry(window_of([Axis(1, 1, 1), *window.axes()]), True), rank, False)
+    return _Pooling(Geometry(window, prefers_channels_last(x)), rank, True)
 
 
 def _check_taps(function: str, window: Window) -> None:
-    taps = math.prod(window[KERNEL])
+    taps = math.prod(window.kernel)
     if taps > MOST_TAPS:
         raise ValueError(
-            f"{function}: kernel_size {window[KERNEL]} has {taps} elements; "
+            f"{function}: kernel_size {window.kernel} has {taps} elements; "
             "expected fewer than 2**31"
         )
 
@@ -115,15 +113,15 @@ def maxpool(
     axes, or -1 for a window that holds only padding.
     """
     pooling = _checked(x, "maxpool", kernel_size, stride, padding, dilation, ceil_mode)
-    window, last, _, is_batch = pooling
+    geometry = pooling.geometry
     if return_indices is not False and flag("maxpool", "return_indices", return_indices):
-        y, winners = ops.maxpool(pooling.batch(x), window, last)
-        indices = ops.maxpool_indices(winners, window, last)
+        y, winners = maximum.maxpool(pooling.batch(x), geometry)
+        indices = maximum.maxpool_indices(winners, geometry)
         return pooling.restore(y, x), pooling.restore(indices, x)
-    if is_batch:
-        return ops.maxpool_values(x, window, last)
-    y = ops.maxpool_values(pooling.batch(x), window, last)
-    if last and x.is_cpu and not y.requires_grad:  # as stock's max_pool1d
+    if pooling.is_batch:
+        return maximum.maxpool_value(x, geometry)
+    y = maximum.maxpool_value(pooling.batch(x), geometry)
+    if geometry.channels_last and x.is_cpu and not y.requires_grad:  # as stock's max_pool1d
         y = y.contiguous()
     return pooling.restore(y, x)
 
@@ -155,10 +153,9 @@ def meanpool(
                 f"{function}: divisor_override is {divisor}; expected None or a nonzero int "
                 "below 2**62 in magnitude"
             )
-    window, last = pooling[:2]
-    y = ops.meanpool(pooling.batch(x), window, last, include_padding, divisor)
-    if last and y.ndim == 5:  # stock's avg_pool3d has no channels-last result
-        y = y.contiguous()
+    y = mean.meanpool(pooling.batch(x), pooling.geometry, mean.Count(include_padding, divisor))
+    if pooling.geometry.channels_last and y.ndim == 5:
+        y = y.contiguous()  # stock's avg_pool3d has no channels-last result
     return pooling.restore(y, x)
 
 
@@ -183,12 +180,12 @@ def lpnormpool(
         raise TypeError(f"{function}: p must be a number, got {describe(p)}")
     if not p >= 1:
         raise ValueError(f"{function}: p must be at least 1, or math.inf, got {p}")
-    batch, (window, last) = pooling.batch(x), pooling[:2]
+    batch, geometry = pooling.batch(x), pooling.geometry
     if p > LARGEST_FINITE_P:
-        _check_taps(function, window)
-        y = ops.maxpool_values(batch.abs(), window, last)
+        _check_taps(function, geometry.window)
+        y = maximum.maxpool_value(batch.abs(), geometry)
         y = torch.where(y == -math.inf, 0, y)
     else:
         wide = batch if x.dtype is torch.float64 else batch.float()
-        y = norm_pooling.lpnormpool(wide, window, last, float(p))[0].to(x.dtype)
+        y = norm.lpnormpool(wide, geometry, float(p))[0].to(x.dtype)
     return pooling.restore(y, x)

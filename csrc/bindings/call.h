@@ -38,19 +38,16 @@ class Call {
             "is not aligned to the size of its elements");
   }
 
-  // Seven numbers per spatial axis, in the order of WindowAxis's fields.
   Window window(const Numbers& numbers) const {
     constexpr int64_t kLargest = int64_t{1} << 48;
-    require(numbers.count % kFields == 0 && numbers.count <= kFields * kAxes, "window",
-            "must hold 7 numbers for each of at most 3 axes");
-    for (int64_t i = 0; i < numbers.count; ++i)
-      require(numbers.values[i] >= 0 && numbers.values[i] < kLargest, "window",
-              "holds a number out of range");
+    require(numbers.rank <= kAxes, "window", "must have at most 3 axes");
     Window window;
-    window.rank = static_cast<int>(numbers.count / kFields);
+    window.rank = static_cast<int>(numbers.rank);
     double taps = 1;
     for (int i = 0; i < window.rank; ++i) {
-      const int64_t* n = &numbers.values[kFields * i];
+      const auto& n = numbers.values[i];
+      for (const int64_t number : n)
+        require(number >= 0 && number < kLargest, "window", "holds a number out of range");
       const WindowAxis axis{n[0], n[1], n[2], n[3], n[4], n[5], n[6]};
       require(axis.kernel > 0 && axis.stride > 0 && axis.dilation > 0, "window",
               "needs a positive kernel size, stride and dilation");

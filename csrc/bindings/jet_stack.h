@@ -34,10 +34,9 @@ class JetStackCall : public Call {
                               data(bias, "a bias", {outputs}), activation});
       inputs = outputs;
     }
-    int64_t saved_width = 0;
     for (const JetLayer& layer : stack.layers)
-      saved_width += stack.saves(layer) ? round_up(layer.outputs, kSavedMultiple) : 0;
-    stack.saved = rows(saved, "saved", saved_width);
+      stack.saved_width += stack.saves(layer) ? round_up(layer.outputs, kSavedMultiple) : 0;
+    stack.saved = rows(saved, "saved", stack.saved_width);
   }
 
   // Of a contiguous tensor of this shape; null if it is absent.

@@ -7,11 +7,11 @@
 
 namespace torchnnx::bindings {
 
-constexpr int64_t kFields = 7;  // to an axis
+constexpr int kFields = 7;  // of WindowAxis
 
-// `count` is that of the sequence, which may be more than fit.
+// Python's `Window`: a tuple for each field, with a number for each axis.
 struct Numbers {
-  int64_t count, values[kFields * kAxes];
+  int64_t rank, values[kAxes][kFields];  // the rank may be more than fits
 };
 
 }  // namespace torchnnx::bindings
@@ -20,15 +20,21 @@ namespace pybind11::detail {
 
 template <>
 struct type_caster<torchnnx::bindings::Numbers> {
-  PYBIND11_TYPE_CASTER(torchnnx::bindings::Numbers, const_name("Sequence[int]"));
+  PYBIND11_TYPE_CASTER(torchnnx::bindings::Numbers, const_name("Window"));
 
   bool load(handle source, bool) {
-    if (!PyTuple_Check(source.ptr()) && !PyList_Check(source.ptr())) return false;
-    const tuple items(reinterpret_borrow<object>(source));  // a list could change while it is read
-    value.count = PyTuple_GET_SIZE(items.ptr());
-    for (ssize_t i = 0; i < std::min<ssize_t>(value.count, std::size(value.values)); ++i) {
-      value.values[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(items.ptr(), i));
-      if (value.values[i] == -1 && PyErr_Occurred()) return PyErr_Clear(), false;
+    using torchnnx::bindings::kFields;
+    if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != kFields) return false;
+    for (int field = 0; field < kFields; ++field) {
+      PyObject* const numbers = PyTuple_GET_ITEM(source.ptr(), field);
+      if (!PyTuple_Check(numbers)) return false;
+      if (field == 0) value.rank = PyTuple_GET_SIZE(numbers);
+      if (PyTuple_GET_SIZE(numbers) != value.rank) return false;
+      for (int64_t axis = 0; axis < std::min<int64_t>(value.rank, torchnnx::kAxes); ++axis) {
+        const int64_t number = PyLong_AsLongLong(PyTuple_GET_ITEM(numbers, axis));
+        if (number == -1 && PyErr_Occurred()) return PyErr_Clear(), false;
+        value.values[axis][field] = number;
+      }
     }
     return true;
   }

@@ -34,10 +34,10 @@ struct JetStack {
   int64_t coordinates, summed, points;
   std::vector<JetLayer> layers;
   const void* jet;
-  // What `jet_stack` may leave for `jet_stack_grad`, in the order of one CPU variant.
-  // For each row of the jet, it has room for the outputs of each layer that `saves`, in
-  // kSavedMultiples.
+  // What `jet_stack` may leave for `jet_stack_grad`, in the order of one CPU variant and then zeros.
+  // Its width has room for the outputs of each layer that `saves`, in kSavedMultiples.
   void* saved;
+  int64_t saved_width = 0;
 
   bool saves(const JetLayer& layer) const { return layer.activation || &layer != &layers.back(); }
 };

@@ -3,7 +3,7 @@ import torch
 from helpers import FLOATS, LAYOUTS, assert_same_bits, check_derivatives, random, threads
 from torch.func import vmap
 
-from torchnnx._autograd.channels import channel_add, channel_broadcast, channel_sum
+from torchnnx._ops.activation.channels import channel_add, channel_broadcast, channel_sum
 
 SHAPES = [(1, 1), (37, 10), (4099, 3), (70, 1100), (3, 5, 7, 7), (40, 6, 5), (2, 3, 300), (0, 3, 2)]
 

@@ -9,6 +9,7 @@ from helpers import RecordedOps
 import torchnnx
 from torchnnx._kernels.cuda import convolution
 from torchnnx._kernels.cuda.matrices import Arrangement
+from torchnnx._window import Axis, window_of
 
 LAYERS = [
     Layer((9, 8), (3, 3), 4, 8, padding=1, batch=5),
@@ -85,7 +86,7 @@ def test_auto_multiplies_matrices_only_for_many_channels(layer, multiplies, monk
 
 
 def test_the_bindings_check_their_operands():
-    x, columns, window = torch.ones(2, 3, 5), torch.ones(2, 3, 4, 2), (5, 4, 2, 1, 1, 0, 0)
+    x, columns, window = torch.ones(2, 3, 5), torch.ones(2, 3, 4, 2), window_of([Axis(5, 4, 2)])
     for wrong in (columns[:1], columns[:, :2], columns[:, :, :3], columns[..., :1], x[0, 0, 0]):
         with pytest.raises(ValueError, match="columns"):
             kernels().unfold(wrong, x, window)

@@ -7,7 +7,7 @@ import torch
 from cuda_helpers import PLACEMENTS, kernels, placed, small_integers
 
 from torchnnx._kernels import composed
-from torchnnx._window import KERNEL, OUTPUT, make_window
+from torchnnx._window import make_window
 
 # Kernel, stride, padding and dilation along the rows.
 WINDOWS = [
@@ -50,8 +50,8 @@ def all_results(backend, x, y, junk, window, placement):
 @pytest.mark.parametrize("size", [(3, 32), (4, 11)], ids=str)
 def test_plans(row, dtype, size):
     window = make_window("", size, *zip((2, 1, 1, 1), row, strict=True), ceil_mode=True)
-    x, y = (small_integers(torch.empty(2, 8, *each), dtype) for each in (size, window[OUTPUT]))
-    junk = torch.randint(math.prod(window[KERNEL]) + 2, y.shape, dtype=torch.uint8)
+    x, y = (small_integers(torch.empty(2, 8, *each), dtype) for each in (size, window.output))
+    junk = torch.randint(math.prod(window.kernel) + 2, y.shape, dtype=torch.uint8)
     expected = all_results(composed, x, y, junk, window, "contiguous")
     for placement in PLACEMENTS:
         tensors = [placed(tensor, placement) for tensor in (x, y, junk)]

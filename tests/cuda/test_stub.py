@@ -1,6 +1,6 @@
 from stubs import assert_stub_describes
 
-from torchnnx._kernels import binaries
+from torchnnx._kernels import binaries, interface
 
 
 def test_the_cuda_stub_lists_what_the_binary_exports(pytestconfig):
@@ -8,4 +8,4 @@ def test_the_cuda_stub_lists_what_the_binary_exports(pytestconfig):
         binary = binaries.load("_emulated", pytestconfig.getoption("--emulator"))
     else:
         binary = binaries.load("_cuda")
-    assert_stub_describes("_cuda", binary)
+    assert_stub_describes(interface.CudaKernels, binary)

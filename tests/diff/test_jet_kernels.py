@@ -5,13 +5,15 @@ import torch
 from helpers import FLOATS, check_derivatives, laid_out, random
 
 from torchnnx._activation_table import ROWS
-from torchnnx._autograd.activation import derivative
-from torchnnx._autograd.laplacian import jet_activation, jet_activation_grad, jet_dense
 from torchnnx._kernels import backend
+from torchnnx._ops.activation.formula import Formula
+from torchnnx._ops.activation.pointwise import at
+from torchnnx._ops.laplacian.activation import jet_activation, jet_activation_grad
+from torchnnx._ops.laplacian.dense import jet_dense
 
 
 def by_formula(jet, named, summed):
-    f0, f1, f2 = (derivative((jet[:1], None, None), (), (*named, 0, 0, 0), n) for n in range(3))
+    f0, f1, f2 = (at(jet[:1], Formula(*named)).along((), n) for n in range(3))
     squares = jet[1 : 1 + summed].square().sum(0)
     return torch.cat([f0, f1 * jet[1:-1], f1 * jet[-1] + f2 * squares])
 
@@ -21,8 +23,8 @@ def compare(jet, cotangent, named, summed):
     value = by_formula(exact, named, summed)
     expected = value, *torch.autograd.grad(value, exact, cotangent.double())
     actual = (
-        jet_activation(jet, *named, summed),
-        jet_activation_grad(jet, cotangent, *named, summed),
+        jet_activation(jet, Formula(*named), summed),
+        jet_activation_grad(jet, cotangent, Formula(*named), summed),
     )
     epsilon = torch.finfo(jet.dtype).eps
     tolerance = epsilon if jet.itemsize == 2 else 64 * epsilon  # half types round once
@@ -54,7 +56,7 @@ def test_strides_and_odd_offsets():
 @pytest.mark.parametrize("summed", [1, 3])
 def test_activation_derivatives(summed):
     jet, cotangent = (random(5, 2, 2, requires_grad=True) for _ in range(2))
-    options = ("tanh", 0.0, 0.0, summed)
+    options = (Formula("tanh"), summed)
     check_derivatives(lambda jet: jet_activation(jet, *options), (jet,))
     check_derivatives(lambda *both: jet_activation_grad(*both, *options), (jet, cotangent))
 

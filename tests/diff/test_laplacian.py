@@ -10,6 +10,7 @@ from torch import func, nn
 from torch.utils.checkpoint import checkpoint
 
 import torchnnx
+from torchnnx._kernels.backend import runs_cpu_kernels
 
 pytestmark = pytest.mark.filterwarnings(
     "error::torchnnx.LaplacianFallbackWarning", "ignore:.*rule for torch.Tensor.lgamma as"
@@ -60,6 +61,11 @@ def test_each_layer_is_one_kernel_each_way(converted, wrap):
         "aten::addmm": 0,
         "aten::mm": 0,
     }
+    if wrap(model) is model and runs_cpu_kernels(random(1)):  # a bare stack is one kernel in all
+        counts = dict.fromkeys(counts, 0) | {
+            "torchnnx::jet_stack": 1,
+            "torchnnx::jet_stack_grad": 1,
+        }
     assert {name: recorded.names.count(name) for name in counts} == counts
 
 

@@ -38,6 +38,10 @@ def spoiled_list(numbers, choices, junk):
 
 
 def spoiled(name, value, choices):
+    if isinstance(value, list) and any(type(each) is not int for each in value):
+        changed, at = list(value), choices.randrange(len(value))
+        changed[at : at + 1] = [spoiled(name, value[at], choices)] * choices.choice([0, 1, 1, 2])
+        return changed
     if isinstance(value, list):
         return spoiled_list(value, choices, JUNK_INTEGERS)
     if not isinstance(value, torch.Tensor):

@@ -11,11 +11,11 @@ import torch
 from stubs import assert_stub_describes
 
 import torchnnx
-from torchnnx._kernels import backend, binaries
+from torchnnx._kernels import backend, binaries, interface
 
 
 def test_the_cpu_stub_lists_what_the_binary_exports():
-    assert_stub_describes("_cpu", backend.cpu)
+    assert_stub_describes(interface.CpuKernels, backend.cpu)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torch exports its OpenMP runtime on Linux")

@@ -8,7 +8,7 @@ from helpers import LAYOUTS, assert_same_bits, laid_out, random
 
 from torchnnx import lpnormpool, maxpool, meanpool
 from torchnnx._kernels import backend, composed
-from torchnnx._window import make_window
+from torchnnx._window import make_window, window_of
 
 ops = torch.ops.torchnnx
 FUNCTIONS = {
@@ -91,7 +91,7 @@ def test_other_spellings_of_numbers():
 @pytest.mark.parametrize("channels", [1, 19])
 def test_winners_that_are_no_real_tap_are_ignored(layout, kernel, channels, isa):
     size, options = (5, 6), (kernel, 2, kernel // 2 + 1)
-    geometry = make_window("", size, *options, 1), layout == "channels_last"
+    geometry = make_window("", size, *options, 1).numbers(), layout == "channels_last"
     offsets, _ = reference.windows(size, *options)
     x = random(2, channels, *size, layout=layout, requires_grad=True)
     y, real_winners = ops.maxpool(x, *geometry)
@@ -121,9 +121,9 @@ def test_windows_whose_output_size_is_not_the_usual_one(window, isa):
     x = random(2, 3, window[0])
     y, winners = ops.maxpool(x, window, False)
     expected = torch.empty_like(y), torch.empty_like(winners)
-    composed.maxpool(*expected, x, window)
+    composed.maxpool(*expected, x, window_of([window]))
     torch.testing.assert_close((y, winners), expected, rtol=0, atol=0)
-    composed.meanpool_transpose(x, winners.double(), window, True, 0)
+    composed.meanpool_transpose(x, winners.double(), window_of([window]), True, 0)
     torch.testing.assert_close(ops.meanpool_transpose(winners.double(), window, False, True, 0), x)
 
 
@@ -135,13 +135,13 @@ def test_the_binary_refuses_tensors_that_do_not_fit():
         lambda: binary.maxpool(y, winners, x[..., :3], window),
         lambda: binary.maxpool(y, winners[:1], x, window),
         lambda: binary.maxpool(y, winners.int(), x, window),
-        lambda: binary.maxpool(y, None, x, window[:7]),
+        lambda: binary.maxpool(y, None, x, window_of(window.axes()[:1])),
         lambda: binary.maxpool(y, None, laid_out(x, "channels_last"), window),
         lambda: binary.maxpool_gather(y, x.double(), winners, window),
         lambda: binary.maxpool_scatter(x, y[:, :2], winners, window),
         lambda: binary.maxpool_scatter(x.int(), y.int(), winners, window),
         lambda: binary.maxpool_indices(y.int(), winners, window),
-        lambda: binary.meanpool(y, x[..., :0], (*window[:7], 0, *window[8:]), True, 0),
+        lambda: binary.meanpool(y, x[..., :0], window._replace(input=(4, 0)), True, 0),
         lambda: binary.meanpool_transpose(x, y[:1].expand(y.shape), window, True, 0),
         lambda: binary.lpnormpool(y, y, x, window, math.nan),
         lambda: binary.lpnormpool(y.half(), y.half(), x.half(), window, 2),

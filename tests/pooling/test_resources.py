@@ -5,7 +5,7 @@ import torch
 from helpers import LAYOUTS, assert_same_bits, laid_out, random, threads
 
 from torchnnx import lpnormpool, maxpool, meanpool
-from torchnnx._kernels import pooling as kernels
+from torchnnx._ops.pooling.maximum import MaxPool
 
 FUNCTIONS = {
     "max": lambda x: maxpool(x, 3, 1, 1),
@@ -67,8 +67,8 @@ def test_saved_bytes(layout):
 
 
 def test_no_winners_are_recorded_without_a_derivative(monkeypatch):
-    calls, allocate = [], kernels.allocate_maxpool
-    monkeypatch.setattr(kernels, "allocate_maxpool", lambda *a: calls.append(a) or allocate(*a))
+    calls, allocate = [], MaxPool.allocate
+    monkeypatch.setattr(MaxPool, "allocate", lambda op: calls.append(op) or allocate(op))
     x = random(1, 2, 4, 4, requires_grad=True)
     torch.set_default_device(None)  # a default device is a mode, which calls cannot go around
     try:

@@ -1,20 +1,21 @@
 """The backend for a device.
 
-A backend is a namespace with the functions of `_common.pyi`, each of which fills the results that
-it is handed: a binary, or `composed` where there is none.
+A backend is a namespace with the functions of `interface.Kernels`: a binary, or `composed` where
+there is none.
 """
 
 import os
 import threading
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from torchnnx._kernels import binaries, composed, cuda
+from torchnnx._kernels.interface import CpuKernels, CudaKernels, Kernels
 
-cpu: Any = binaries.load_cpu()
+cpu = cast(CpuKernels, binaries.load_cpu())
 signature = cpu.signature
 
 if _isa := os.environ.get("TORCHNNX_ISA"):
@@ -25,11 +26,11 @@ if _isa := os.environ.get("TORCHNNX_ISA"):
         )
     cpu.select_isa(_isa)
 
-by_device_type: dict[str, Any] = {"cpu": cpu}
+by_device_type: dict[str, Kernels] = {"cpu": cpu}
 _choosing = threading.Lock()
 
 
-def _load_cuda(tensor: Tensor) -> Any:
+def _load_cuda(tensor: Tensor) -> Kernels | str:
     """The CUDA backend, or else the reason why it cannot serve and what to do about that."""
     if torch.version.hip:
         return "Its kernels are for NVIDIA GPUs only."
@@ -40,7 +41,7 @@ def _load_cuda(tensor: Tensor) -> Any:
             f"nvcc is on PATH. This build has none because {reason}"
         )
     try:
-        binary = binaries.load("_cuda")
+        binary = cast(CudaKernels, binaries.load("_cuda"))
         binary.require_usable_device(tensor)
     except (ImportError, RuntimeError) as error:
         return (
@@ -63,13 +64,17 @@ def _choose(device_type: str, tensor: Tensor) -> None:
         )
 
 
-def backend_for(tensor: Tensor) -> Any:
+def backend_for(tensor: Tensor) -> Kernels:
     device_type = "cpu" if tensor.is_cpu else tensor.device.type
     if device_type not in by_device_type:
         with _choosing:
             if device_type not in by_device_type:
                 _choose(device_type, tensor)
     return by_device_type[device_type]
+
+
+def runs_cpu_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu and backend_for(tensor) is cpu
 
 
 def build_info() -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._autograd.internals import PLAIN_TYPES
-from torchnnx._kernels.composed.laplacian import parts
+from torchnnx._core.internals import PLAIN_TYPES
+from torchnnx._ops.laplacian.algebra import parts
 
 
 class NoRule(Exception):

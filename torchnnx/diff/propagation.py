@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from torchnnx._autograd.internals import autograd_context, write_count
-from torchnnx._autograd.laplacian import taylor
+from torchnnx._core.internals import autograd_context, write_count
+from torchnnx._ops.laplacian.taylor import taylor
 from torchnnx.diff import graph
 from torchnnx.diff.jet import DECLINED, Jet, is_ordinary, require
 from torchnnx.diff.rules import COMPUTED, FOLLOWING, IN_PLACE

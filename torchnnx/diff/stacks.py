@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from torchnnx._activation_spec import FUSIBLE_MODULES, fusible_spec
-from torchnnx._autograd.activation import Spec
-from torchnnx._autograd.internals import has_hooks
-from torchnnx._autograd.jet_stack import jet_stack
+from torchnnx._core.internals import has_hooks
+from torchnnx._ops.activation.formula import Formula, Spec
+from torchnnx._ops.laplacian.stack import Formulas, jet_stack
 from torchnnx.diff.jet import DECLINED, Jet, NoRule, is_ordinary, require
 from torchnnx.diff.rules.activations import activate
 from torchnnx.diff.rules.products import linear
@@ -60,19 +60,20 @@ def _steps(layer: Any, like: Tensor) -> Iterator[Step]:
 def _at_once(steps: Sequence[Step], jet: Jet) -> Jet | None:
     """For linear layers with at most one activation after each."""
     parameters: list[Tensor | None] = []
-    activations: list[tuple[str, float, float]] = []
+    formulas: list[Formula] = []
     for step in steps:
         if not isinstance(step, Spec):
             parameters += step
-            activations.append(("", 0.0, 0.0))
-        elif activations and not activations[-1][0]:
-            activations[-1] = step[1:]
+            formulas.append(Formula(""))
+        elif formulas and not formulas[-1].name:
+            formulas[-1] = step.formula
         else:
             return None
     if not parameters or jet.ndim < 2:
         return None
-    channels = jet_stack(jet.channels, parameters, activations, jet.summed)
-    return None if channels is None else jet.holding(channels)
+    points = jet.channels.flatten(1, -2)
+    result = jet_stack(points, parameters, Formulas(*zip(*formulas, strict=True)), jet.summed)
+    return jet.holding(result if jet.ndim == 2 else result.unflatten(1, jet.shape[:-1]))
 
 
 def _one_by_one(steps: Sequence[Step], jet: Jet) -> Jet:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchnnx._autograd.internals import hidden_from_dynamo, traceable_grad, transforms_active
+from torchnnx._core.internals import hidden_from_dynamo, traceable_grad, transforms_active
 from torchnnx.diff import graph
 from torchnnx.diff.environment import uncompiled
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from torchnnx._autograd.internals import PLAIN_TYPES, redefines_ops
 from torchnnx._checks import FLOATS, dtype_under_autocast
+from torchnnx._core.internals import PLAIN_TYPES, redefines_ops
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

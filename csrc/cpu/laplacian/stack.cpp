@@ -242,6 +242,10 @@ void forward(const Context& context, const JetStack& stack, void* result) {
     Worker<A> worker(layout, weights.data());
     queue.for_each([&](int64_t chunk) { worker.forward(chunk, static_cast<A*>(result)); });
   });
+  if (A* const saved = static_cast<A*>(stack.saved)) {
+    const int64_t rows = layout.channels * stack.points;
+    std::fill(saved + rows * layout.saved_width, saved + rows * stack.saved_width, A{});
+  }
 }
 
 // The chunks of a slab are summed in order, and then the slabs.

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchnnx._kernels.cuda.matrices import Arrangement, accumulator, multiply
 from torchnnx._kernels.cuda.parts import Part, parts, take
-from torchnnx._window import KERNEL, OUTPUT, Window, axes
+from torchnnx._kernels.interface import CudaKernels
+from torchnnx._window import Window, pointwise_window
 
 # For one part's columns and products. Upcast half-type operands add half as much again.
 SCRATCH_BYTES = 128 * 2**20
@@ -17,21 +18,16 @@ NO_ACTIVATION = (None, None, 0.0, 0.0)  # the parameter, the name and its two nu
 
 
 def _is_pointwise(window: Window) -> bool:
-    return all(
-        (size, kernel, stride, low) == (output, 1, 1, 0)
-        for size, output, kernel, stride, _, low, _ in axes(window)
+    return window.input == window.output and all(
+        (axis.kernel, axis.stride, axis.low) == (1, 1, 0) for axis in window.axes()
     )
-
-
-def _pointwise(image: Tensor) -> Window:
-    return [number for size in image.shape[2:] for number in (size, size, 1, 1, 1, 0, 0)]
 
 
 class Convolution:
     """A backend's convolution functions. Each part's scratch is freed before the next part's is
     allocated, and parts are taken in a fixed order."""
 
-    def __init__(self, binary: Any) -> None:
+    def __init__(self, binary: CudaKernels) -> None:
         self.binary = binary
 
     def _parts(
@@ -41,14 +37,14 @@ class Convolution:
         if not self.binary.wants_product(x, weight, y, *options):
             return None
         window = options[0]
-        per_position = x.shape[1] * math.prod(window[KERNEL]) + y.shape[1]
+        per_position = x.shape[1] * math.prod(window.kernel) + y.shape[1]
         limit = SCRATCH_BYTES // (per_position * accumulator(x.dtype).itemsize)
         return parts(x.shape[0], window, limit, of_inputs=of_inputs)
 
     def _unfolded(self, arrangement: Arrangement, image: Tensor, window: Window) -> Tensor:
         if _is_pointwise(window) and arrangement.holds(columns := image.unsqueeze(-1)):
             return arrangement.matrices(columns)
-        shape = (*image.shape[:2], *window[OUTPUT], math.prod(window[KERNEL]))
+        shape = (*image.shape[:2], *window.output, math.prod(window.kernel))
         columns = arrangement.empty(image, shape, image.dtype)
         self.binary.unfold(columns, image, window)
         return arrangement.matrices(columns)
@@ -112,10 +108,10 @@ class Convolution:
         filters = arrangement.filters(weight).mT
 
         def fill(x: Tensor, y: Tensor, window: Window) -> None:
-            cotangent = self._unfolded(arrangement, y, _pointwise(y))
+            cotangent = self._unfolded(arrangement, y, pointwise_window(y.shape[2:]))
             if _is_pointwise(window):
                 return self._filter(arrangement, (x, None), filters, cotangent, bias)
-            shape = (*x.shape[:2], *window[OUTPUT], math.prod(window[KERNEL]))
+            shape = (*x.shape[:2], *window.output, math.prod(window.kernel))
             columns = arrangement.empty(x, shape, accumulator(x.dtype))
             multiply(arrangement.matrices(columns), filters, cotangent)
             self.binary.fold(x, columns, bias, window)
@@ -135,7 +131,7 @@ class Convolution:
         sums = total.view(groups, weight.shape[0] // groups, -1)
 
         def product(result: Tensor, x: Tensor, y: Tensor, window: Window) -> Tensor:
-            cotangent = self._unfolded(arrangement, y, _pointwise(y))
+            cotangent = self._unfolded(arrangement, y, pointwise_window(y.shape[2:]))
             return multiply(result, cotangent, self._unfolded(arrangement, x, window).mT)
 
         for number, (in_x, in_y, window) in enumerate(pieces):

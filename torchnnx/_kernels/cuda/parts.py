@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchnnx._window import INPUT, OUTPUT, Window, axes
+from torchnnx._window import Axis, Window, window_of
 
 Index = tuple[slice, ...]
-Cut = tuple[slice, slice, Window]  # of one axis: the inputs, the outputs, and its window for them
+Cut = tuple[slice, slice, Axis]  # of one axis: the inputs, the outputs, and the axis between them
 
 
 class Part(NamedTuple):
@@ -25,26 +25,20 @@ def take(tensor: Tensor, index: Index) -> Tensor:
     return tensor[index] if index else tensor
 
 
-def _extent(axis: Window) -> int:
-    _, _, kernel, _, dilation, _, _ = axis
-    return (kernel - 1) * dilation + 1
+def _cut_outputs(axis: Axis, start: int, stop: int) -> Cut:
+    first = start * axis.stride - axis.low
+    begin = min(max(first, 0), axis.input)
+    end = min(max(first + (stop - start - 1) * axis.stride + axis.extent, begin), axis.input)
+    part = axis._replace(input=end - begin, output=stop - start, low=max(begin - first, 0), high=0)
+    return slice(begin, end), slice(start, stop), part
 
 
-def _cut_outputs(axis: Window, start: int, stop: int) -> Cut:
-    size, _, kernel, stride, dilation, low, _ = axis
-    first = start * stride - low
-    begin = min(max(first, 0), size)
-    end = min(max(first + (stop - start - 1) * stride + _extent(axis), begin), size)
-    window = (end - begin, stop - start, kernel, stride, dilation, max(begin - first, 0), 0)
-    return slice(begin, end), slice(start, stop), window
-
-
-def _cut_inputs(axis: Window, start: int, stop: int) -> Cut:
-    _, outputs, kernel, stride, dilation, low, _ = axis
-    begin = min(max((start + low - _extent(axis) + 1) // stride, 0), outputs)
-    end = min((stop - 1 + low) // stride + 1, outputs)
-    window = (stop - start, end - begin, kernel, stride, dilation, start + low - begin * stride, 0)
-    return slice(start, stop), slice(begin, end), window
+def _cut_inputs(axis: Axis, start: int, stop: int) -> Cut:
+    begin = min(max((start + axis.low - axis.extent + 1) // axis.stride, 0), axis.output)
+    end = min((stop - 1 + axis.low) // axis.stride + 1, axis.output)
+    low = start + axis.low - begin * axis.stride
+    part = axis._replace(input=stop - start, output=end - begin, low=low, high=0)
+    return slice(start, stop), slice(begin, end), part
 
 
 def _ranges(size: int, most: int) -> list[tuple[int, int]]:
@@ -55,14 +49,14 @@ def _ranges(size: int, most: int) -> list[tuple[int, int]]:
 
 def _box(window: Window, limit: int, of_inputs: bool) -> list[int] | None:
     """The sides of a box of inputs or of outputs that involves at most `limit` outputs."""
-    sides = list(window[INPUT if of_inputs else OUTPUT])
+    sides = list(window.input if of_inputs else window.output)
 
-    def outputs(axis: Window, side: int) -> int:
-        return min((side + _extent(axis) - 2) // axis[3] + 2, axis[1]) if of_inputs else side
+    def outputs(axis: Axis, side: int) -> int:
+        return min((side + axis.extent - 2) // axis.stride + 2, axis.output) if of_inputs else side
 
-    while math.prod(map(outputs, axes(window), sides)) > limit:
+    while math.prod(map(outputs, window.axes(), sides)) > limit:
         # A box of inputs that is narrower than the window would mostly repeat its neighbours' work.
-        shortest = [_extent(axis) if of_inputs else 1 for axis in axes(window)]
+        shortest = [axis.extent if of_inputs else 1 for axis in window.axes()]
         divisible = [i for i, side in enumerate(sides) if side > shortest[i]]
         if not divisible:
             return None
@@ -76,7 +70,7 @@ def parts(batch: int, window: Window, limit: int, *, of_inputs: bool) -> Iterabl
 
     They cover x exactly once if `of_inputs`, and otherwise y.
     """
-    pixels = math.prod(window[OUTPUT])
+    pixels = math.prod(window.output)
     if batch * pixels <= limit:
         return [Part((), (), window)]
     if pixels <= limit:
@@ -85,15 +79,15 @@ def parts(batch: int, window: Window, limit: int, *, of_inputs: bool) -> Iterabl
     sides = _box(window, limit, of_inputs)
     if sides is None:
         return None
-    cut: Callable[[Window, int, int], Cut] = _cut_inputs if of_inputs else _cut_outputs
+    cut: Callable[[Axis, int, int], Cut] = _cut_inputs if of_inputs else _cut_outputs
     cuts = [
-        [cut(axis, *bounds) for bounds in _ranges(axis[0 if of_inputs else 1], side)]
-        for axis, side in zip(axes(window), sides, strict=True)
+        [cut(axis, *bounds) for bounds in _ranges(axis.input if of_inputs else axis.output, side)]
+        for axis, side in zip(window.axes(), sides, strict=True)
     ]
 
     def part(sample: int, *box: Cut) -> Part:
-        in_x, in_y, windows = zip(*box, strict=True)
+        in_x, in_y, axes = zip(*box, strict=True)
         leading = (slice(sample, sample + 1), slice(None))
-        return Part(leading + in_x, leading + in_y, sum(windows, ()))
+        return Part(leading + in_x, leading + in_y, window_of(axes))
 
     return itertools.starmap(part, itertools.product(range(batch), *cuts))

@@ -3,28 +3,29 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from torchnnx._activation_spec import make_spec, parameter_names
 from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Row
-from torchnnx._autograd.activation import Spec, derivative
-from torchnnx._autograd.laplacian import jet_activation
 from torchnnx._layout import along
+from torchnnx._ops.activation.channels import ChannelAdd
+from torchnnx._ops.activation.formula import Formula, Spec
+from torchnnx._ops.activation.pointwise import Activation, at
+from torchnnx._ops.laplacian.activation import jet_activation
 from torchnnx.diff.jet import Jet, require
 from torchnnx.diff.rules.arithmetic import add, multiply, pointwise
-from torchnnx.diff.rules.table import computes, register
+from torchnnx.diff.rules.table import computes, computes_ours, register
 
 _STOCK_ONLY_DEFAULTS = {"threshold": 20.0}
 
 
 def activate(jet: Jet, spec: Spec, dim: int = 1, orders: tuple[int, int] = (0, 0)) -> Jet:
-    parameter, *named = spec
+    formula, parameter = spec
     if parameter is None and orders == (0, 0):
-        return jet.holding(jet_activation(jet.channels, *named, jet.summed))
+        return jet.holding(jet_activation(jet.channels, formula, jet.summed))
     require(not isinstance(parameter, Jet))
-    return pointwise(lambda x: derivative((x, None, parameter), (), (*named, dim, *orders), 0), jet)
+    return pointwise(lambda x: at(x, formula, parameter, dim).along((), *orders), jet)
 
 
 def _stock(row: Row, input: Jet, *args: Any, **kwargs: Any) -> Jet:
@@ -39,17 +40,20 @@ for _name, _row in PUBLIC_ROWS.items():
 register("expit", functools.partial(_stock, ROWS["sigmoid"]))
 
 
-@computes(torch.ops.torchnnx.channel_add.default)
 def add_along(x: Jet, bias: Tensor | None, dim: int) -> Jet:
     return x if bias is None else add(x, along(bias, dim, x.ndim))
 
 
-@computes(torch.ops.torchnnx.activation.default)
-def _ours(x: Jet, bias: Any, parameter: Any, *rest: Any) -> Jet:
-    *factors, name, first, second, dim, order, parameter_order = rest
-    spec = Spec(parameter, name, first, second)
-    result = activate(add_along(x, bias, dim), spec, dim, (order, parameter_order))
-    return functools.reduce(multiply, [factor for factor in factors if factor is not None], result)
+@computes_ours(ChannelAdd)
+def _channel_add(op: Any) -> Jet:
+    return add_along(op.x, op.values, op.dim)
+
+
+@computes_ours(Activation)
+def _activation(op: Any) -> Jet:
+    z, orders = add_along(op.x, op.bias, op.dim), (op.order, op.parameter_order)
+    result = activate(z, Spec(op.formula, op.parameter), op.dim, orders)
+    return functools.reduce(multiply, [m for m in op.directions() if m is not None], result)
 
 
 @computes("prelu")
@@ -60,11 +64,11 @@ def _prelu(input: Jet, weight: Tensor) -> Jet:
 @computes("rrelu")
 def _rrelu(input: Jet, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Jet:
     require(not training)
-    return activate(input, Spec(None, "leaky_relu", (lower + upper) / 2, 0.0))
+    return activate(input, Spec(Formula("leaky_relu", (lower + upper) / 2)))
 
 
 @computes("glu")
 def _glu(input: Jet, dim: int = -1) -> Jet:
     require(input.shape[dim] % 2 == 0)
     gain, gate = map(input.holding, input.channels.chunk(2, input.other_axis(dim)))
-    return multiply(gain, activate(gate, Spec(None, "sigmoid", 0.0, 0.0)))
+    return multiply(gain, activate(gate, Spec(Formula("sigmoid"))))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import torchnnx._autograd.fused_convolution  # noqa: F401  (defines its ops)
-from torchnnx._autograd.activation import Spec
-from torchnnx._autograd.convolution import conv
-from torchnnx._autograd.laplacian import jet_dense
+from torchnnx._ops.activation.formula import Spec
+from torchnnx._ops.convolution.activated import ConvAct, ConvActOutput
+from torchnnx._ops.convolution.bilinear import Conv, conv
+from torchnnx._ops.laplacian.dense import jet_dense
 from torchnnx.diff.jet import Jet, product_rule, require
 from torchnnx.diff.rules.activations import activate, add_along
 from torchnnx.diff.rules.arithmetic import add
-from torchnnx.diff.rules.table import computes, register
+from torchnnx.diff.rules.table import computes, computes_ours, register
 
 
 @computes(torch.nn.functional.linear)
@@ -43,20 +43,22 @@ for _op in (torch.conv1d, torch.conv2d, torch.conv3d):
     register(_op, functools.partial(_filter, _op))
 
 
-@computes(torch.ops.torchnnx.conv.default)
-def _conv(x: Jet, weight: Tensor, bias: Any, window: Any, groups: int, *options: Any) -> Jet:
-    if not window and groups == 1:
-        return linear(x, weight, bias)
-    return _filter(conv, x, weight, bias, window, groups, *options)
+@computes_ours(Conv)
+def _conv(op: Any) -> Jet:
+    if not op.layer.window.kernel and op.layer.groups == 1:
+        return linear(op.x, op.weight, op.bias)
+    return _filter(conv, op.x, op.weight, op.bias, op.layer)
 
 
-@computes(torch.ops.torchnnx.conv_act.default)
-def _conv_act(x: Jet, weight: Tensor, bias: Any, parameter: Any, *rest: Any) -> tuple[Jet, Jet]:
-    z = _conv(x, weight, bias, *rest[:4])
-    return activate(z, Spec(parameter, *rest[4:])), z
+@computes_ours(ConvAct)
+def _conv_act(op: Any) -> tuple[Jet, Jet]:
+    z = _conv(op)
+    return activate(z, Spec(op.formula, op.parameter)), z
 
 
-register(torch.ops.torchnnx.conv_act_output.default, lambda *args: _conv_act(*args)[0])
+@computes_ours(ConvActOutput)
+def _conv_act_output(op: Any) -> Jet:
+    return activate(_conv(op), Spec(op.formula, op.parameter))
 
 
 def _contract(terms: list[str], result: str, operands: list[Any]) -> Jet:

@@ -50,6 +50,17 @@ def computes(*functions: Any) -> Callable[[R], R]:
     return decorate
 
 
+def computes_ours(declared: Any) -> Callable[[R], R]:
+    """For an op of ours. The rule gets the call as an instance of the declaration."""
+
+    def decorate(rule: R) -> R:
+        overload, schema = getattr(torch.ops.torchnnx, declared.name).default, declared.schema
+        register(overload, lambda *flat: rule(schema.make(*schema.parse(flat))))
+        return rule
+
+    return decorate
+
+
 def follows(*names: str) -> Callable[[R], R]:
     def decorate(rule: R) -> R:
         FOLLOWING.update({function: rule for name in names for function in spellings(name)})

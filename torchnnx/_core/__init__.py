@@ -1,0 +1,1 @@
+"""How a declaration becomes an op. docs/architecture.md works one through."""

@@ -1,0 +1,86 @@
+"""From a declaration to the functions that call the op."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from torchnnx._core import dispatcher, nodes
+from torchnnx._core.gate import DISPATCH, RECORD, observed, way, with_casts
+from torchnnx._core.internals import autocast_enabled, hooks_saved_tensors, profiler_enabled
+from torchnnx._core.kinds import Fused
+from torchnnx._core.op import Op, Result
+
+Fields = ParamSpec("Fields")
+
+
+def _gated(declared: Any, value_only: bool) -> Callable[..., Any]:
+    schema, casts, label = declared.schema, declared.follows_autocast, f"torchnnx::{declared.name}"
+    make, tensors, record = schema.make, schema.tensors, nodes.recorder(declared, value_only)
+    compute = declared.compute_value if value_only else declared.compute
+    overload = getattr(torch.ops.torchnnx, declared.name).default
+
+    def call(*args: Any) -> Any:
+        chosen = way(args[tensors])
+        if chosen is DISPATCH:
+            result = overload(*schema.flatten(args))
+            return result[0] if value_only else result
+        if casts and autocast_enabled():
+            return with_casts(call, args)
+        if chosen is RECORD:
+            return record(*args)
+        if profiler_enabled():
+            return observed(label, lambda: compute(make(*args)))
+        return compute(make(*args))
+
+    return _where_it_fits(declared, call, value_only) if issubclass(declared, Fused) else call
+
+
+def _where_it_fits(declared: Any, call: Callable[..., Any], value_only: bool) -> Callable[..., Any]:
+    """A fusion runs on plain tensors, whoever watches, and anything else gets its decomposition."""
+    schema = declared.schema
+
+    def fused(*fields: Any) -> Any:
+        op, args = declared(*fields), schema.spread(fields)
+        chosen = way(args[schema.tensors], past_watchers=True)
+        # A checkpoint must save the same tensors when it recomputes, perhaps under a transform.
+        is_plain = not hooks_saved_tensors() if chosen is RECORD else chosen is not DISPATCH
+        if is_plain and op.fits(chosen is RECORD):
+            return call(*args)
+        return op.decompose()[0] if value_only else op.decompose()
+
+    return fused
+
+
+def declare(declared: Callable[Fields, Op[Result]]) -> Callable[Fields, Result]:
+    """Registers the op. The function returned takes the declaration's fields, by position."""
+    cls: Any = declared
+    dispatcher.register(cls)
+    cls.call = _gated(cls, False)
+    return cls.call
+
+
+def value_of(declared: Callable[Fields, Op[tuple[Tensor, Tensor]]]) -> Callable[Fields, Tensor]:
+    """A declared op without its residual, which is then made only if a rule may read it."""
+    return _gated(declared, True)
+
+
+def in_place(declared: Any) -> Callable[..., Tensor]:
+    """A declared elementwise op that overwrites its first argument, a plain, dense tensor.
+
+    `reads_input` says whether the rules need that tensor's old values.
+    """
+    record, label = nodes.overwrite_recorder(declared), f"torchnnx::{declared.name}"
+
+    def call(x: Tensor, *rest: Any, reads_input: bool) -> Tensor:
+        # Recorded before it is written, so that a tensor which autograd refuses stays unchanged.
+        if x.requires_grad and torch.is_grad_enabled():
+            record(x, *rest, x.clone() if reads_input else None)
+        else:
+            torch.autograd.graph.increment_version(x)
+        untracked = x.data  # a write through it is not counted a second time
+        observed(label, lambda: declared(untracked, *rest).fill(untracked))
+        return x
+
+    return call

@@ -1,0 +1,80 @@
+"""Defines an op in `torch.ops.torchnnx`. docs/front-ends.md has the reason for each step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from torchnnx._core import internals, nodes, vmap
+from torchnnx._core.gate import DISPATCH, way, with_casts
+from torchnnx._core.kinds import Fused
+from torchnnx._core.op import Op
+
+LIBRARY = torch.library.Library("torchnnx", "FRAGMENT")
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastXPU")
+
+
+def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., Any]:
+    schema, record = declared.schema, nodes.recorder(declared)
+
+    def forward(ctx: Any, *args_and_call: Any) -> Any:
+        args, (flat, grad_mode, forward_mode) = args_and_call[:-1], args_and_call[-1]
+        # `apply` has turned both modes off, which would hide this call from outer transforms.
+        result = internals.call_below_autograd(overload, flat, grad_mode, forward_mode)
+        ctx.save_for_forward(*nodes.save(ctx, schema.make(*args), args, result))
+        if declared.has_residual:
+            ctx.mark_non_differentiable(result[1])
+        return result
+
+    ordinary = nodes.function_of(declared, torch.autograd.Function, forward, True)
+    single_level = nodes.function_of(declared, internals.SingleLevelFunction, forward, True)
+
+    def kernel(*flat: Any) -> Any:
+        args, transformed = schema.parse(flat), internals.transforms_active()
+        tensors = args[schema.tensors]
+        grad_mode = torch.is_grad_enabled()
+        # A compiled graph can make dual tensors without the level that the gate looks for.
+        is_plain = way(tensors) is not DISPATCH and not internals.has_tangent(tensors)
+        records = grad_mode and any(each is not None and each.requires_grad for each in tensors)
+        if issubclass(declared, Fused):
+            op = schema.make(*args)
+            if transformed or internals.in_dual_level() or not op.fits(records):
+                return op.decompose()
+        if is_plain:  # as it often is below a transform
+            return record(*args) if records else schema.make(*args).compute()
+        call = (flat, grad_mode, internals.forward_grad_enabled())
+        if transformed:
+            return internals.apply_at_one_level(single_level, *args, call)
+        return ordinary.apply(*args, call)
+
+    return kernel
+
+
+def register(declared: type[Op[Any]]) -> Any:
+    """Returns `torch.ops.torchnnx.<name>.default`."""
+    schema = declared.schema
+    LIBRARY.define(schema.text, tags=(torch.Tag.pt2_compliant_tag,))
+    packet = getattr(torch.ops.torchnnx, declared.name)
+    overload = packet.default
+
+    def parsed(*flat: Any) -> Any:
+        return schema.make(*schema.parse(flat))
+
+    kernels: dict[str, Callable[..., Any]] = {
+        "CompositeExplicitAutograd": lambda *flat: parsed(*flat).compute(),
+        "Autograd": _autograd_kernel(declared, overload),
+        "FuncTorchBatched": functools.partial(vmap.kernel, schema, overload),
+        "Batched": functools.partial(vmap.older_kernel, schema),
+    }
+    if issubclass(declared, Fused):
+        kernels["FuncTorchBatched"] = kernels["Batched"] = lambda *flat: parsed(*flat).decompose()
+    if declared.follows_autocast:
+        kernels |= dict.fromkeys(_AUTOCAST_KEYS, lambda *flat: with_casts(overload, flat))
+    for key, kernel in kernels.items():
+        LIBRARY.impl(declared.name, internals.hidden_from_dynamo(kernel), key)
+    torch.library.register_fake(overload, lambda *flat: parsed(*flat).allocate(), lib=LIBRARY)
+    if declared.products is not Op.products:
+        register_flop_formula(packet, get_raw=True)(lambda *a, **_: 2 * parsed(*a).products())
+    return overload

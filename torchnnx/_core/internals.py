@@ -1,0 +1,197 @@
+"""The only module that touches torch's private names; a missing one fails the import."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+
+def _private(path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        raise ImportError(
+            f"torchnnx needs torch.{path}, which torch {torch.__version__} lacks; "
+            "upgrade torchnnx or install an older torch"
+        ) from None
+
+
+SingleLevelFunction = _private("autograd.function._SingleLevelFunction")
+transforms_active = _private("_C._are_functorch_transforms_active")
+forward_grad_enabled = _private("_C._is_fwd_grad_enabled")
+forward_grad_mode = _private("autograd.forward_ad._set_fwd_grad_enabled")
+unpack_dual = _private("_unpack_dual")
+autocast_enabled = _private("_C._is_any_autocast_enabled")
+without_autocast = _private("_C._DisableAutocast")
+profiler_enabled = _private("_C._autograd._profiler_enabled")
+profiler_event = _private("_C._profiler._RecordFunctionFast")
+function_mode_enabled = _private("_C._is_torch_function_mode_enabled")
+dispatch_mode_count = _private("_C._len_torch_dispatch_stack")
+is_jit_tracing = _private("_C._is_tracing")
+keys_of = _private("_C._dispatch_keys")
+unwrap_batched = _private("_C._functorch._unwrap_batched")
+wrap_batched = _private("_C._functorch._add_batch_dim")
+is_older_batched = _private("_C._functorch.is_legacy_batchedtensor")
+unwrap_older_batched = _private("_remove_batch_dim")
+wrap_older_batched = _private("_add_batch_dim")
+current_pass = _private("_C._current_graph_task_id")
+pass_runs_every_node = _private("autograd._is_checkpoint_valid")
+will_execute = _private("_C._will_engine_execute_node")
+traceable_grad = _private("_functorch.eager_transforms._autograd_grad")  # Dynamo refuses `grad`
+
+# The methods of a graph node through which it, or a tensor that it made, gets a hook.
+HOOK_METHODS = ("register_hook", "register_prehook", "_register_hook_dict")
+
+_single_level_allowed = _private("_C._functorch.get_single_level_autograd_function_allowed")
+_allow_single_level = _private("_C._functorch.set_single_level_autograd_function_allowed")
+_set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
+_SKIP = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
+_SKIP_WITH_CALLEES = _private("_C._dynamo.eval_frame._FrameExecStrategy")(_SKIP, _SKIP)
+_function_mode_count = _private("_C._len_torch_function_stack")
+_function_mode_at = _private("_C._get_function_stack_at")
+_below_autograd = _private("_C._AutoDispatchBelowAutograd")
+_set_grad_enabled = _private("_C._set_grad_enabled")
+_set_forward_grad_enabled = _private("_C._set_fwd_grad_enabled")
+_transform_level = _private("_C._functorch.maybe_current_level")
+_innermost_transform = _private("_C._functorch.peek_interpreter_stack")
+_as_vmap = _private("_C._functorch.CVmapInterpreterPtr")
+_without_keys = _private("_C._ExcludeDispatchKeyGuard")
+_BATCHED = _private("_C.DispatchKeySet")(_private("_C.DispatchKey.FuncTorchBatched"))
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
+_any_global_hook = _private("nn.modules.module._has_any_global_hook")
+_NO_FUNCTION_HANDLER = _private("_C._disabled_torch_function_impl")
+_TRACING_TYPES = (
+    _private("_subclasses.fake_tensor.FakeTensor"),
+    _private("_subclasses.functional_tensor.FunctionalTensor"),
+)
+_private("Tensor._version")
+for _name in ("_input_metadata", "_register_hook_dict", "apply", "materialize_grads", "to_save"):
+    _private(f"autograd.Function._backward_cls.{_name}")
+_private("autograd.forward_ad._current_level")
+
+
+def _all_keys_but(*names: str) -> int:
+    key_set, key = _private("_C.DispatchKeySet"), _private("_C._parse_dispatch_key")
+    return ~functools.reduce(operator.or_, [key_set(key(name)).raw_repr() for name in names])
+
+
+# Wrappers, lazily negated or zero tensors, and other devices all have one of these.
+SPECIAL_KEYS = _all_keys_but(
+    "ADInplaceOrView", "CPU", "AutogradCPU", "AutocastCPU", "CUDA", "AutogradCUDA", "AutocastCUDA"
+)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def only_sets_default_device() -> bool:
+    return _function_mode_count() == 1 and type(_function_mode_at(0)) is DeviceContext
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def has_tangent(tensors: Sequence[Tensor | None]) -> bool:
+    return any(tensor is not None and unpack_dual(tensor, 0)[1] is not None for tensor in tensors)
+
+
+def innermost_vmap() -> tuple[int, int]:
+    """Its level and its size."""
+    transform = _innermost_transform()  # `_as_vmap` points into it, and does not keep it alive
+    return transform.level(), _as_vmap(transform).batchSize()
+
+
+def below_vmap() -> Any:
+    return _without_keys(_BATCHED)
+
+
+def may_be_differentiated() -> bool:
+    """Whether reverse mode, forward mode or a transform could be watching what runs now."""
+    return torch.is_grad_enabled() or in_dual_level() or transforms_active()
+
+
+def redefines_ops(kind: Any) -> bool:
+    """Whether a tensor subclass gives torch's ops a meaning of its own, as DTensor does."""
+    if issubclass(kind, _TRACING_TYPES):
+        return False
+    for base in kind.__mro__[: kind.__mro__.index(Tensor)]:
+        handler = base.__dict__.get("__torch_function__", _NO_FUNCTION_HANDLER)
+        if handler is not _NO_FUNCTION_HANDLER or "__torch_dispatch__" in base.__dict__:
+            return True
+    return False
+
+
+def apply_at_one_level(function: Any, *args: Any) -> Any:
+    allowed = _single_level_allowed()
+    _allow_single_level(True)
+    try:
+        return function.apply(*args)
+    finally:
+        _allow_single_level(allowed)
+
+
+def call_below_autograd(op: Any, args: Sequence[Any], grad_mode: bool, forward_mode: bool) -> Any:
+    """For a Function's `forward`, which has both modes off before and after."""
+    _set_grad_enabled(grad_mode)
+    _set_forward_grad_enabled(forward_mode)
+    try:
+        with _below_autograd():
+            return op(*args)
+    finally:
+        _set_grad_enabled(False)
+        _set_forward_grad_enabled(False)
+
+
+def keep_dynamo_out(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Stops Dynamo from compiling `function`, or what it calls, when C++ calls back into it.
+
+    `torch.compiler.disable` would import Dynamo, which takes seconds, and slow every call.
+    """
+    _set_frame_strategy(function.__code__, _SKIP_WITH_CALLEES)
+    return function
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    return keep_dynamo_out(lambda *args: function(*args))
+
+
+def expected_cotangent(node: Any, output: int) -> tuple[tuple[int, ...], torch.dtype]:
+    metadata = node._input_metadata[output]
+    return tuple(metadata.shape), metadata.dtype
+
+
+def node_class_of(function: Any) -> Any:
+    return function._backward_cls
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def hooks_saved_tensors() -> bool:
+    """Whether what is saved now goes through hooks, as under a checkpoint.
+
+    They may hand back anything, and a recomputation must save the same tensors in any context.
+    """
+    return _saved_tensor_hooks(True) is not None
+
+
+def autograd_context() -> tuple[Any, ...]:
+    """Changes when a transform, a level of dual tensors or a checkpoint is entered."""
+    return _transform_level(), forward_ad._current_level, _saved_tensor_hooks(True)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module could do more than its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or _any_global_hook()
+    )

@@ -1,0 +1,94 @@
+"""What the declaration of an op states."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+
+from torch import Tensor
+from typing_extensions import dataclass_transform
+
+from torchnnx._core import pruning
+from torchnnx._core.batching import fold, unfold
+from torchnnx._core.schema import Schema
+
+Result = TypeVar("Result")
+Gradients: TypeAlias = Sequence[Tensor | None]  # by argument; trailing Nones may be left off
+
+
+@dataclass_transform()
+class Op(Generic[Result]):
+    """A subclass is an op, and an instance is one call of it. `declare` derives all the rest.
+
+    The fields are the arguments, tensors first. `wanted`, `tangent` and `dims` in the rules have
+    the same fields, holding a flag, a tangent or None, and a mapped axis or None for each tensor.
+    """
+
+    name: ClassVar[str]  # in torch.ops.torchnnx
+    schema: ClassVar[Schema]
+    call: ClassVar[Callable[..., Any]]  # what `declare` returned
+    follows_autocast: ClassVar[bool] = False
+    has_residual: ClassVar[bool] = False  # a second result, which only the rules read
+    keeps: ClassVar[bool] = False  # `saved` ends with a result, which the rules read as `kept`
+    reads_shape: ClassVar[bool] = False  # the rules read `first_shape`
+
+    # Set for the derivative rules.
+    node: Any
+    kept: Tensor
+    first_shape: Sequence[int]
+
+    def __init_subclass__(cls, name: str = "") -> None:
+        dataclasses.dataclass(cls, eq=False, repr=False)
+        if name:
+            cls.name = name
+            cls.schema = Schema(cls)
+
+    def allocate(self) -> Result:
+        """The shape function: the results, left empty. It is the fake kernel too."""
+        raise NotImplementedError
+
+    def fill(self, result: Result) -> None:
+        """The kernel."""
+        raise NotImplementedError
+
+    def compute(self) -> Result:
+        result = self.allocate()
+        self.fill(result)
+        return result
+
+    def compute_value(self) -> Tensor:
+        """The first result of an op that `has_residual`, for a call that no rule will follow."""
+        result: Any = self.compute()
+        return result[0]
+
+    def products(self) -> int:
+        """The multiply-adds that `FlopCounterMode` counts: those of matrix products."""
+        return 0
+
+    def saved(self, result: Result) -> Sequence[Tensor | None]:
+        """What the derivative rules find in place of each tensor."""
+        return self.tensors()
+
+    def needed(self) -> Sequence[bool]:
+        return pruning.needed(self.node)
+
+    def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
+        """Takes a cotangent per result. It is not called when all are absent or known zeros."""
+        raise NotImplementedError
+
+    def jvp(self, tangent: Any) -> Any:
+        """A tangent for each result but a residual."""
+        raise NotImplementedError
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        """The result of a single call, and its mapped axis. By default, more samples."""
+        pairs = zip(self.tensors(), dims.tensors(), strict=True)
+        tensors = [None if tensor is None else fold(tensor, dim, size, 0) for tensor, dim in pairs]
+        return unfold(self.over(*tensors), size, 0)
+
+    def tensors(self) -> list[Any]:
+        return [getattr(self, name) for name in self.schema.tensor_names]
+
+    def over(self, *tensors: Tensor | None) -> Result:
+        """The same op with the same options, on other tensors."""
+        options = [getattr(self, name) for name in self.schema.option_names]
+        return type(self).call(*tensors, *options)

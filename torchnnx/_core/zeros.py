@@ -1,0 +1,82 @@
+"""Derivatives that vanish but stay on the graph, so that the next order exists too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnnx._core.batching import fold, unfold
+from torchnnx._core.declare import declare
+from torchnnx._core.op import Gradients, Op
+from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
+
+
+def zero_gradient(op: Op[Any], name: str) -> Tensor | None:
+    """What `backward` returns for a saved argument whose gradient is all zeros."""
+    argument = getattr(op, name)
+    if zeros_can_be_skipped(argument):
+        return send_zeros(op.node, op.schema.tensor_names.index(name), argument)
+    return zero(argument)
+
+
+class Zero(Op[Tensor], name="zero"):
+    """The function x -> 0."""
+
+    x: Tensor
+
+    def allocate(self) -> Tensor:
+        return torch.empty_like(self.x)
+
+    def fill(self, result: Tensor) -> None:
+        result.zero_()
+
+    def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
+        return (zero_gradient(self, "x"),)
+
+    def jvp(self, tangent: Any) -> Tensor:
+        return zero(self.x)
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        return zero(self.x), dims.x
+
+
+class Anchored(Op[Tensor]):
+    """The kind that is linear in its first tensor, and has a zero derivative by its last.
+
+    That last one, the anchor, is what the first one's coefficients came from. Any tensors between
+    the two are constants.
+    """
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def values_shape(self) -> Sequence[int]:
+        """The shape of the first tensor, which is not saved."""
+        raise NotImplementedError
+
+    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+        return (None, *self.tensors()[1:])
+
+    def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
+        values, *constants, anchor = wanted.tensors()
+        return (
+            self.transpose(cotangent) if values else None,
+            *[None] * len(constants),
+            zero_gradient(self, self.schema.tensor_names[-1]) if anchor else None,
+        )
+
+    def jvp(self, tangent: Any) -> Tensor:
+        values, (_, *rest) = tangent.tensors()[0], self.tensors()
+        return self.over(
+            rest[-1].new_zeros(self.values_shape()) if values is None else values, *rest
+        )
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        """More samples. No kernel reads the anchor, so it stays as it is."""
+        *read, anchor = self.tensors()
+        read = [fold(each, dim, size, 0) for each, dim in zip(read, dims.tensors(), strict=False)]
+        return unfold(self.over(*read, anchor), size, 0)
+
+
+zero = declare(Zero)

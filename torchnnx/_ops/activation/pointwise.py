@@ -1,0 +1,141 @@
+"""m0 m1 m2 m3 (d/dx)^n (d/dp)^k f(x + bias; p): each derivative is the same op at another order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnnx._activation_table import ROWS
+from torchnnx._core.batching import fold, mapped_first, unfold
+from torchnnx._core.declare import declare, in_place
+from torchnnx._core.kinds import Symmetric
+from torchnnx._core.op import Gradients
+from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
+from torchnnx._kernels import composed
+from torchnnx._kernels.backend import backend_for
+from torchnnx._layout import MAX_STRIDED_RANK, elementwise_result
+from torchnnx._ops.activation.channels import channel_sum, shifted, spread, sum_like
+from torchnnx._ops.activation.formula import Formula, Spec
+
+_MAX_ORDER = 16  # as in csrc/core/activation.h
+_NO_MULTIPLIERS = (None, None, None, None)
+
+
+class Activation(Symmetric, name="activation"):
+    x: Tensor
+    bias: Tensor | None
+    parameter: Tensor | None
+    m0: Tensor | None
+    m1: Tensor | None
+    m2: Tensor | None
+    m3: Tensor | None
+    formula: Formula
+    dim: int
+    order: int
+    parameter_order: int
+
+    def allocate(self) -> Tensor:
+        return elementwise_result(self.x)
+
+    def fill(self, result: Tensor) -> None:
+        x, backend, (name, first, second) = self.x, backend_for(result), self.formula
+        multipliers: Sequence[Tensor | None] = (self.m0, self.m1, self.m2, self.m3)
+        n, k = self.order, self.parameter_order
+        if n > 1 and name in ROWS and n > ROWS[name].degree:
+            multipliers, n, k = _NO_MULTIPLIERS, 3, 0  # only zeros to write
+        elif n > _MAX_ORDER or k > _MAX_ORDER:
+            backend = composed
+        if x.ndim > MAX_STRIDED_RANK and x is not result:
+            x = x.contiguous()
+            multipliers = [None if each is None else each.contiguous() for each in multipliers]
+        backend.activation(
+            result, x, self.bias, self.parameter, multipliers, name, first, second, self.dim, n, k
+        )
+
+    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+        if self.formula.name == "relu" and self.order == 0 and self._is_bare():
+            return result, None, None, *_NO_MULTIPLIERS  # as in stock: the next layer keeps it too
+        return self.x, self.bias, self.parameter, self.m0, self.m1, self.m2, self.m3
+
+    def _is_bare(self) -> bool:
+        return self.parameter is self.m0 is self.m1 is self.m2 is self.m3 is None
+
+    def directions(self) -> Sequence[Any]:
+        return self.m0, self.m1, self.m2, self.m3
+
+    def along(
+        self, directions: Sequence[Tensor], further: int = 0, by_parameter: int = 0
+    ) -> Tensor:
+        if len(directions) > len(_NO_MULTIPLIERS):
+            directions = (directions[0] * directions[1], *directions[2:])
+        m0, m1, m2, m3, *_ = (*directions, *_NO_MULTIPLIERS)
+        n, k = self.order + further, self.parameter_order + by_parameter
+        return activation(
+            self.x, self.bias, self.parameter, m0, m1, m2, m3, self.formula, self.dim, n, k
+        )
+
+    def point_gradients(self, wanted: Any, directions: Sequence[Any]) -> Gradients:
+        by_x = by_bias = by_parameter = None
+        vanishes = self.order > 0 and self.order >= ROWS[self.formula.name].degree
+        if vanishes and zeros_can_be_skipped(self.x):
+            by_x = send_zeros(self.node, 0, self.x) if wanted.x else None
+            if wanted.bias and self.bias is not None:
+                by_bias = send_zeros(self.node, 1, self.bias)
+        elif wanted.x or wanted.bias:
+            slope = self.along(directions, 1)
+            by_x = slope if wanted.x else None
+            by_bias = channel_sum(slope, self.dim) if wanted.bias else None
+        if wanted.parameter and self.parameter is not None:
+            by_parameter = sum_like(self.parameter, self.along(directions, 0, 1), self.dim)
+        return by_x, by_bias, by_parameter
+
+    def point_terms(self, tangent: Any, directions: Sequence[Tensor]) -> list[Tensor]:
+        z = shifted(tangent.x, tangent.bias, self.x.shape, self.dim)
+        return self.terms(z, tangent.parameter, directions)
+
+    def terms(self, z: Any, parameter: Any, directions: Sequence[Tensor] = ()) -> list[Tensor]:
+        """What the tangents of x + bias and of the parameter contribute, where they are present."""
+        terms = [] if z is None else [self.along((z, *directions), 1)]
+        if parameter is not None:
+            terms.append(self.along((spread(parameter, self.x.shape, self.dim), *directions), 0, 1))
+        return terms
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        def call(x: Any, bias: Any, parameter: Any, multipliers: Any, dim: int) -> Tensor:
+            m0, m1, m2, m3 = multipliers
+            n, k = self.order, self.parameter_order
+            return activation(x, bias, parameter, m0, m1, m2, m3, self.formula, dim, n, k)
+
+        pairs = zip(self.tensors(), dims.tensors(), strict=True)
+        mapped: list[Any] = [t if t is None else mapped_first(t, dim, size) for t, dim in pairs]
+        (x, bias, parameter, *multipliers), dim = mapped, self.dim
+        if dims.bias is None and dims.parameter is None:
+            return call(x, self.bias, self.parameter, multipliers, dim + 1), 0
+        if bias is None and parameter.shape[1] == 1:
+            return call(x, None, parameter.squeeze(1), multipliers, 0), 0
+        shape = (size, x.shape[dim + 1])
+        bias, parameter = [v if v is None else v.expand(shape).flatten() for v in (bias, parameter)]
+        x, *multipliers = [t if t is None else fold(t, 0, size, dim) for t in (x, *multipliers)]
+        return unfold(call(x, bias, parameter, multipliers, dim), size, dim)
+
+
+activation = declare(Activation)
+_overwrite = in_place(Activation)
+
+
+def at(x: Tensor, formula: Formula, parameter: Tensor | None = None, dim: int = 1) -> Activation:
+    """The call that would give f(x). Its `along` gives the derivatives there."""
+    return Activation(x, None, parameter, None, None, None, None, formula, dim, 0, 0)
+
+
+def apply(spec: Spec, x: Tensor, bias: Tensor | None = None, dim: int = 1) -> Tensor:
+    """f(x + bias)."""
+    return activation(x, bias, spec.parameter, None, None, None, None, spec.formula, dim, 0, 0)
+
+
+def overwrite(spec: Spec, x: Tensor) -> Tensor:
+    """f in place, on a plain, dense x and without a tensor parameter."""
+    reads_input = torch.is_grad_enabled() and not spec.output_suffices()
+    rest = (None, None, *_NO_MULTIPLIERS, spec.formula, 1, 0, 0)
+    return _overwrite(x, *rest, reads_input=reads_input)

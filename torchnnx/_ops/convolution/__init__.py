@@ -1,0 +1,1 @@
+"""Convolution and the dense layer, which is a convolution whose window has no axes."""

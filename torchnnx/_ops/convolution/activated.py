@@ -1,0 +1,132 @@
+"""A convolution whose kernel also applies an activation.
+
+The pre-activation z is a differentiable second result: the pullback reads it, so a second
+derivative has to flow back through it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchnnx._core.declare import declare
+from torchnnx._core.gate import RUN, way
+from torchnnx._core.kinds import total
+from torchnnx._core.op import Gradients, Op, Result
+from torchnnx._kernels.backend import backend_for
+from torchnnx._ops.activation.channels import sum_like
+from torchnnx._ops.activation.formula import Formula, Spec
+from torchnnx._ops.activation.pointwise import Activation, at
+from torchnnx._ops.convolution.bilinear import Conv, Layer, batch_filtering, conv
+
+
+class _Activated(Op[Result]):
+    """Its rules are those of its two halves."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    parameter: Tensor | None
+    layer: Layer
+    formula: Formula
+
+    follows_autocast = keeps = True
+
+    def conv(self) -> Conv:
+        return Conv(self.x, self.weight, self.bias, self.layer)
+
+    def activation(self) -> Activation:
+        return at(self.kept, self.formula, self.parameter)
+
+    def _fill(self, y: Tensor, z: Tensor | None) -> None:
+        x, weight, parameter = self.x, self.weight, self.parameter
+        if self.layer.is_vendors(x, weight):
+            z = y if z is None else z
+            self.conv().fill(z)
+            return at(z, self.formula, parameter).fill(y)
+        parameter = None if parameter is None else parameter.expand(weight.shape[0])
+        backend_for(y).conv_act(
+            y, z, x, weight, self.bias, parameter, *self.layer.for_kernel(), *self.formula
+        )
+
+    def products(self) -> int:
+        return self.conv().products()
+
+    def backward(self, wanted: Any, y: Tensor | None, z: Tensor | None = None) -> Gradients:
+        gradients: Gradients = (None, None, None)
+        if wanted.x or wanted.weight or wanted.bias:
+            terms = [] if z is None else [z]
+            terms += [] if y is None else [self.activation().along((y,), 1)]
+            gradients = self.conv().backward(wanted, total(terms))
+        if y is None or self.parameter is None or not wanted.parameter:
+            return gradients
+        return *gradients, sum_like(self.parameter, self.activation().along((y,), 0, 1), 1)
+
+    def _tangents(self, tangent: Any) -> tuple[Tensor, Tensor | None]:
+        moves = any(each is not None for each in (tangent.x, tangent.weight, tangent.bias))
+        z = self.conv().jvp(tangent.conv()) if moves else None
+        return total(self.activation().terms(z, tangent.parameter)), z
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        if self.parameter is not None:
+            channels, axes = self.weight.shape[int(dims.weight == 0)], range(self.parameter.ndim)
+            shape = [size if axis == dims.parameter else channels for axis in axes]
+            self.parameter = self.parameter.expand(shape)
+        return batch_filtering(self, 0, size, dims)
+
+
+class ConvAct(_Activated[tuple[Tensor, Tensor]], name="conv_act"):
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        return self.conv().allocate(), self.conv().allocate()
+
+    def fill(self, result: tuple[Tensor, Tensor]) -> None:
+        self._fill(*result)
+
+    def saved(self, result: tuple[Tensor, Tensor]) -> Sequence[Tensor | None]:
+        _, z = result
+        return self.x, self.weight, None, self.parameter, z
+
+    def jvp(self, tangent: Any) -> tuple[Tensor, Tensor]:
+        y, z = self._tangents(tangent)
+        return y, self.kept.new_zeros(self.kept.shape) if z is None else z
+
+
+class ConvActOutput(_Activated[Tensor], name="conv_act_output"):
+    """Without z: for inference, and for activations whose output gives their derivatives."""
+
+    def allocate(self) -> Tensor:
+        return self.conv().allocate()
+
+    def fill(self, y: Tensor) -> None:
+        self._fill(y, None)
+
+    def saved(self, y: Tensor) -> Sequence[Tensor | None]:
+        return self.x, self.weight, None, self.parameter, y
+
+    def activation(self) -> Activation:
+        if not Spec(self.formula, self.parameter).output_suffices():
+            raise ValueError(
+                f"conv_act_output: the derivative of {self.formula.name} needs the "
+                "pre-activation; expected a call of conv_act"
+            )
+        return super().activation()
+
+    def jvp(self, tangent: Any) -> Tensor:
+        y, _ = self._tangents(tangent)
+        return y
+
+
+conv_act = declare(ConvAct)
+conv_act_output = declare(ConvActOutput)
+
+
+def activated_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer, spec: Spec | None
+) -> Tensor:
+    if spec is None:
+        return conv(x, weight, bias, layer)
+    tensors = (x, weight, bias, spec.parameter)
+    if spec.output_suffices() or way(tensors) is RUN:
+        return conv_act_output(*tensors, layer, spec.formula)
+    y, _ = conv_act(*tensors, layer, spec.formula)
+    return y

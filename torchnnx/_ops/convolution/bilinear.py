@@ -1,0 +1,197 @@
+"""Convolution, its data gradient and its filter gradient: each one's derivatives are the others.
+
+Throughout, `y` is a convolution's output or that output's cotangent.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnnx._core import pruning
+from torchnnx._core.batching import fold, unfold
+from torchnnx._core.declare import declare
+from torchnnx._core.kinds import Bilinear
+from torchnnx._core.op import Gradients
+from torchnnx._core.schema import Size
+from torchnnx._kernels.backend import backend_for
+from torchnnx._layout import empty
+from torchnnx._ops.activation.channels import channel_broadcast, channel_sum
+from torchnnx._ops.convolution import vendor
+from torchnnx._window import Window
+
+# Asking whether `grad` wants a leaf's gradient takes an exception inside torch, which lasts longer
+# than computing a gradient of this size.
+_FEW_PRODUCTS = 1 << 15
+
+
+class Layer(NamedTuple):
+    """The options that a convolution shares with all its derivatives."""
+
+    window: Window
+    groups: Size
+    algorithm: str
+    channels_last: bool
+
+    def for_kernel(self) -> tuple[Window, int, str]:
+        window, groups, algorithm, _ = self
+        return window, groups, "auto" if algorithm == "vendor" else algorithm
+
+    def is_vendors(self, first: Tensor, second: Tensor) -> bool:
+        """Stock's kernels refuse some empty tensors, and a window without axes."""
+        return (
+            self.algorithm == "vendor"
+            and len(self.window.kernel) > 0
+            and first.numel() * second.numel() > 0
+        )
+
+    def with_groups(self, groups: int) -> "Layer":
+        return Layer(self.window, groups, self.algorithm, self.channels_last)
+
+    def products(self, samples: int, weight_shape: Sequence[int]) -> int:
+        return samples * math.prod(self.window.output) * math.prod(weight_shape)
+
+
+DENSE = Layer(Window(), 1, "auto", False)
+
+
+def batch_filtering(op: Any, result_axis: int, size: int, dims: Any) -> tuple[Any, int]:
+    """The vmap rule of an op on data, a weight and vectors with an entry per channel.
+
+    The weight's `result_axis` makes the channels of the results.
+    """
+    (data, weight, *vectors), (data_dim, weight_dim, *vector_dims) = op.tensors(), dims.tensors()
+    if weight_dim is None and vector_dims.count(None) == len(vectors):
+        return unfold(op.over(fold(data, data_dim, size, 0), weight, *vectors), size, 0)
+    if data_dim is None:  # more filters in each group
+        split = op.layer.groups
+        weight = fold(weight, weight_dim, size, result_axis, split if result_axis == 0 else 1)
+    else:  # more groups
+        split, op.layer = 1, op.layer.with_groups(op.layer.groups * size)
+        data, weight = fold(data, data_dim, size, 1), fold(weight, weight_dim, size, 0)
+    vectors = [
+        None if vector is None else fold(vector, dim, size, 0, split)
+        for vector, dim in zip(vectors, vector_dims, strict=True)
+    ]
+    return unfold(op.over(data, weight, *vectors), size, 1, split)
+
+
+class Conv(Bilinear, name="conv"):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    layer: Layer
+
+    def shape(self) -> Sequence[int]:
+        return self.x.shape[0], self.weight.shape[0], *self.layer.window.output
+
+    def allocate(self) -> Tensor:
+        return empty(self.x, self.shape(), self.layer.channels_last)
+
+    def fill(self, y: Tensor) -> None:
+        backend = vendor if self.layer.is_vendors(self.x, self.weight) else backend_for(y)
+        backend.conv(y, self.x, self.weight, self.bias, *self.layer.for_kernel())
+
+    def products(self) -> int:
+        return self.layer.products(self.x.shape[0], self.weight.shape)
+
+    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+        return self.x, self.weight, None
+
+    def needed(self) -> Sequence[bool]:
+        return pruning.needed(self.node, self._is_worth_asking)
+
+    def _is_worth_asking(self) -> bool:
+        is_plain = not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
+        return not is_plain or self.products() >= _FEW_PRODUCTS
+
+    def backward(self, wanted: Any, y: Tensor) -> Gradients:
+        return (
+            conv_data_grad(y, self.weight, None, self.layer) if wanted.x else None,
+            conv_filter_grad(self.x, y, self.layer) if wanted.weight else None,
+            channel_sum(y, 1) if wanted.bias else None,
+        )
+
+    def spread_bias(self, bias: Tensor) -> Tensor:
+        return channel_broadcast(bias, self.shape(), 1)
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        return batch_filtering(self, 0, size, dims)
+
+
+class ConvDataGrad(Bilinear, name="conv_data_grad"):
+    y: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    layer: Layer
+
+    def shape(self) -> Sequence[int]:
+        return self.y.shape[0], self.weight.shape[1] * self.layer.groups, *self.layer.window.input
+
+    def allocate(self) -> Tensor:
+        return empty(self.y, self.shape(), self.layer.channels_last)
+
+    def fill(self, x: Tensor) -> None:
+        backend = vendor if self.layer.is_vendors(self.y, self.weight) else backend_for(x)
+        backend.conv_data_grad(x, self.y, self.weight, self.bias, *self.layer.for_kernel())
+
+    def products(self) -> int:
+        return self.layer.products(self.y.shape[0], self.weight.shape)
+
+    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+        return self.y, self.weight, None
+
+    def backward(self, wanted: Any, x: Tensor) -> Gradients:
+        return (
+            conv(x, self.weight, None, self.layer) if wanted.y else None,
+            conv_filter_grad(x, self.y, self.layer) if wanted.weight else None,
+            channel_sum(x, 1) if wanted.bias else None,
+        )
+
+    def spread_bias(self, bias: Tensor) -> Tensor:
+        return channel_broadcast(bias, self.shape(), 1)
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        return batch_filtering(self, 1, size, dims)
+
+
+class ConvFilterGrad(Bilinear, name="conv_filter_grad"):
+    x: Tensor
+    y: Tensor
+    layer: Layer
+
+    def shape(self) -> Sequence[int]:
+        per_group = self.x.shape[1] // max(self.layer.groups, 1)
+        return self.y.shape[1], per_group, *self.layer.window.kernel
+
+    def allocate(self) -> Tensor:
+        return empty(self.x, self.shape(), self.layer.channels_last)
+
+    def fill(self, weight: Tensor) -> None:
+        backend = vendor if self.layer.is_vendors(self.x, self.y) else backend_for(weight)
+        backend.conv_filter_grad(weight, self.x, self.y, *self.layer.for_kernel())
+
+    def products(self) -> int:
+        return self.layer.products(self.x.shape[0], self.shape())
+
+    def backward(self, wanted: Any, weight: Tensor) -> Gradients:
+        return (
+            conv_data_grad(self.y, weight, None, self.layer) if wanted.x else None,
+            conv(self.x, weight, None, self.layer) if wanted.y else None,
+        )
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        groups = self.layer.groups
+        if dims.y is None:
+            return unfold(self.over(fold(self.x, dims.x, size, 1, groups), self.y), size, 1)
+        if dims.x is None:
+            return unfold(self.over(self.x, fold(self.y, dims.y, size, 1, groups)), size, 0, groups)
+        x, y = fold(self.x, dims.x, size, 1), fold(self.y, dims.y, size, 1)
+        return unfold(conv_filter_grad(x, y, self.layer.with_groups(groups * size)), size, 0)
+
+
+conv = declare(Conv)
+conv_data_grad = declare(ConvDataGrad)
+conv_filter_grad = declare(ConvFilterGrad)

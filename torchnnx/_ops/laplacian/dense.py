@@ -1,0 +1,72 @@
+"""A dense layer on a jet: one matrix product for all channels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnnx._core.batching import fold, mapped_first, unfold
+from torchnnx._core.declare import declare
+from torchnnx._core.kinds import Bilinear
+from torchnnx._core.op import Gradients
+from torchnnx._ops.activation.channels import channel_add, channel_broadcast, channel_sum
+from torchnnx._ops.convolution.bilinear import DENSE, Conv, conv, conv_data_grad, conv_filter_grad
+from torchnnx._ops.laplacian.activation import after_channels
+
+
+def _as_rows(jet: Tensor) -> Tensor:
+    *leading, width = jet.shape
+    return jet.reshape(math.prod(leading), width)
+
+
+class JetDense(Bilinear, name="jet_dense"):
+    """The bias belongs to the value alone."""
+
+    jet: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def allocate(self) -> Tensor:
+        return self.jet.new_empty(*self.jet.shape[:-1], self.weight.shape[0])
+
+    def fill(self, result: Tensor) -> None:
+        Conv(_as_rows(self.jet), self.weight, None, DENSE).fill(_as_rows(result))
+        if self.bias is not None:
+            result[0].add_(self.bias)
+
+    def products(self) -> int:
+        return self.jet.numel() * self.weight.shape[0]
+
+    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+        return self.jet, self.weight, None
+
+    def backward(self, wanted: Any, y: Tensor) -> Gradients:
+        rows = _as_rows(y)
+        by_bias = channel_sum(y[:1], y.ndim - 1) if wanted.bias else None
+        by_weight = conv_filter_grad(_as_rows(self.jet), rows, DENSE) if wanted.weight else None
+        if not wanted.jet:
+            return None, by_weight, by_bias
+        # Last, so that it is still in the cache when the activation reads it.
+        by_jet = conv_data_grad(rows, self.weight, None, DENSE)
+        return by_jet.view(self.jet.shape), by_weight, by_bias
+
+    def spread_bias(self, bias: Tensor) -> Tensor:
+        channels, *points, _ = self.jet.shape
+        value = channel_broadcast(bias, (1, *points, self.weight.shape[0]), self.jet.ndim - 1)
+        return torch.cat([value, *[torch.zeros_like(value)] * (channels - 1)])
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        if dims.weight is None and dims.bias is None:
+            return self.over(after_channels(self.jet, dims.jet, size), self.weight, self.bias), 1
+        jet = mapped_first(self.jet, dims.jet, size).movedim(0, -2).flatten(-2)  # a group for each
+        weight = fold(self.weight, dims.weight, size, 0)
+        y = conv(_as_rows(jet), weight, None, DENSE.with_groups(size))
+        y, last = y.view(*jet.shape[:-1], y.shape[1]), jet.ndim - 1
+        if self.bias is not None:
+            y = torch.cat([channel_add(y[:1], fold(self.bias, dims.bias, size, 0), last), y[1:]])
+        return unfold(y, size, last)
+
+
+jet_dense = declare(JetDense)

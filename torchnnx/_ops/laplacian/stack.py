@@ -1,0 +1,169 @@
+"""A CPU jet, (channels, points, width), through several dense layers as one kernel and one node."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnnx._core import pruning
+from torchnnx._core.declare import declare, value_of
+from torchnnx._core.internals import autocast_enabled
+from torchnnx._core.kinds import Fused
+from torchnnx._core.op import Gradients
+from torchnnx._core.schema import TensorList
+from torchnnx._kernels import backend
+from torchnnx._ops.activation.formula import Formula
+from torchnnx._ops.laplacian.activation import jet_activation, jet_activation_grad
+from torchnnx._ops.laplacian.dense import JetDense, jet_dense
+
+_SAVED_MULTIPLE = 16  # as in csrc/core/laplacian.h
+_WIDEST = 256  # beyond this, the weights would not stay in cache beside the points
+
+
+class Formulas(NamedTuple):
+    """The activation after each layer. An empty name means none."""
+
+    names: Sequence[str]
+    firsts: Sequence[float]
+    seconds: Sequence[float]
+
+
+def _layers(parameters: Sequence[Any], formulas: Formulas) -> Iterator[tuple[Any, Any, Formula]]:
+    """`parameters` holds each layer's weight and bias in turn."""
+    return zip(parameters[::2], parameters[1::2], map(Formula, *formulas), strict=True)
+
+
+def _for_kernel(parameters: Sequence[Any], formulas: Formulas) -> list[Any]:
+    dense = [None if each is None else each.contiguous() for each in parameters]
+    return list(zip(dense[::2], dense[1::2], *formulas, strict=True))
+
+
+class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
+    """The last layer's jet, and the kernel's own record of the jets before each activation."""
+
+    jet: Tensor
+    parameters: TensorList
+    formulas: Formulas
+    summed: int
+
+    has_residual = keeps = True
+
+    def fits(self, records: bool) -> bool:
+        jet, width = self.jet, self.jet.shape[-1]
+        if jet.dtype not in (torch.float32, torch.float64) or autocast_enabled():
+            return False
+        for weight, bias, _ in _layers(self.parameters, self.formulas):
+            shape: Sequence[int] = () if weight is None else weight.shape
+            if len(shape) != 2 or shape[1] != width or max(shape) > _WIDEST:
+                return False
+            if bias is not None and bias.shape != shape[:1]:
+                return False
+            width = shape[0]
+        present = [each for each in self.parameters if each is not None]
+        alike = all(each.dtype is jet.dtype and each.is_cpu for each in present)
+        return alike and backend.runs_cpu_kernels(jet)
+
+    def decompose(self) -> tuple[Tensor, Tensor]:
+        jet = self.jet
+        for weight, bias, formula in _layers(self.parameters, self.formulas):
+            jet = jet_dense(jet, weight, bias)
+            jet = jet_activation(jet, formula, self.summed) if formula.name else jet
+        return jet, jet.new_empty(0)
+
+    def _widths(self) -> list[int]:
+        return [0 if weight is None else weight.shape[0] for weight in self.parameters[::2]]
+
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        leading, widths = self.jet.shape[:-1], self._widths()
+        kept = widths if self.formulas.names[-1] else widths[:-1]
+        saved = self.jet.new_empty(*leading, sum(each + -each % _SAVED_MULTIPLE for each in kept))
+        return self.jet.new_empty(*leading, widths[-1]), saved
+
+    def fill(self, result: tuple[Tensor, Tensor | None]) -> None:
+        layers = _for_kernel(self.parameters, self.formulas)
+        backend.cpu.jet_stack(*result, self.jet.contiguous(), layers, self.summed)
+
+    def compute_value(self) -> Tensor:
+        result = self.jet.new_empty(*self.jet.shape[:-1], self._widths()[-1])
+        self.fill((result, None))
+        return result
+
+    def products(self) -> int:
+        weights = sum(weight.numel() for weight in self.parameters[::2] if weight is not None)
+        return self.jet.shape[:-1].numel() * weights
+
+    def saved(self, result: tuple[Tensor, Tensor]) -> Sequence[Tensor | None]:
+        _, jets = result
+        return self.jet, *self.parameters, jets
+
+    def needed(self) -> Sequence[bool]:
+        return pruning.needed_as_one(self.node, 1)
+
+    def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
+        flags, options = [wanted.jet, *wanted.parameters], (self.formulas, self.summed)
+        found = iter(
+            jet_stack_grad(cotangent, self.kept, self.jet, self.parameters, *options, flags)
+        )
+        return [next(found) if flag else None for flag in flags]
+
+
+class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
+    """The `wanted` gradients of the jet and the parameters. It has no derivatives of its own."""
+
+    cotangent: Tensor
+    jets: Tensor
+    jet: Tensor
+    parameters: TensorList
+    formulas: Formulas
+    summed: int
+    wanted: Sequence[bool]
+
+    def fits(self, records: bool) -> bool:
+        return not records and self.jets.ndim == self.jet.ndim
+
+    def decompose(self) -> list[Tensor]:
+        jet, steps = self.jet, []
+        for weight, bias, formula in _layers(self.parameters, self.formulas):
+            z = jet_dense(jet, weight, bias)
+            steps.append((JetDense(jet, weight, bias), z, formula))
+            jet = jet_activation(z, formula, self.summed) if formula.name else z
+        gradients: list[Any] = [self.cotangent]
+        for i, (layer, z, formula) in reversed(list(enumerate(steps))):
+            y = gradients[0]
+            y = jet_activation_grad(z, y, formula, self.summed) if formula.name else y
+            flags = (i > 0 or self.wanted[0], *self.wanted[1 + 2 * i : 3 + 2 * i])
+            gradients[:1] = layer.backward(JetDense.schema.make(*flags), y)
+        return [each for each in gradients if each is not None]
+
+    def allocate(self) -> list[Tensor]:
+        pairs: Any = zip((self.jet, *self.parameters), self.wanted, strict=True)
+        dense = torch.contiguous_format
+        return [torch.empty_like(each, memory_format=dense) for each, flag in pairs if flag]
+
+    def fill(self, result: list[Tensor]) -> None:
+        found = iter(result)
+        by_jet, *others = [next(found) if flag else None for flag in self.wanted]
+        backend.cpu.jet_stack_grad(
+            by_jet,
+            list(zip(others[::2], others[1::2], strict=True)),
+            self.cotangent.contiguous(),
+            self.jets.contiguous(),
+            self.jet.contiguous(),
+            _for_kernel(self.parameters, self.formulas),
+            self.summed,
+        )
+
+    def saved(self, result: list[Tensor]) -> Sequence[Tensor | None]:
+        return ()
+
+    def products(self) -> int:
+        weights = [0 if weight is None else weight.numel() for weight in self.parameters[::2]]
+        by_jets = sum(weights if self.wanted[0] else weights[1:])
+        by_weights = sum(n for n, flag in zip(weights, self.wanted[1::2], strict=True) if flag)
+        return self.jet.shape[:-1].numel() * (by_jets + by_weights)
+
+
+declare(JetStack)
+jet_stack = value_of(JetStack)
+jet_stack_grad = declare(JetStackGrad)

@@ -1,0 +1,1 @@
+"""Max, mean and Lp-norm pooling."""
