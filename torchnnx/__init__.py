@@ -1,6 +1,6 @@
 """Pooling, convolution and activations on hand-written kernels, differentiable to any order."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchnnx import functional, nn
 from torchnnx._kernels.backend import build_info
@@ -56,5 +56,4 @@ globals().update(_ACTIVATIONS)
 __all__ += list(_ACTIVATIONS)
 
 if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...
+    from torchnnx._signatures import *  # noqa: F403

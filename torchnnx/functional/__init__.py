@@ -3,7 +3,7 @@
 A call that they do not cover, such as one on a complex or sparse tensor, goes to stock.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchnnx.functional._activation import FUNCTIONS as _ACTIVATIONS
 from torchnnx.functional._convolution import (
@@ -54,5 +54,4 @@ globals().update(_ACTIVATIONS)
 __all__ += list(_ACTIVATIONS)
 
 if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...
+    from torchnnx.functional._signatures import *  # noqa: F403

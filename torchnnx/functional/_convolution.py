@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchnnx import convolution as ours
 from torchnnx._window import Padding, Sizes
-from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in
+from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in, typed_as
 from torchnnx.linear import dense
 
 
@@ -70,5 +70,9 @@ CONV, CONV_TRANSPOSE = (
     {algorithm: [make(rank, algorithm) for rank in (1, 2, 3)] for algorithm in ours.ALGORITHMS}
     for make in (_conv, _conv_transpose)
 )
-conv1d, conv2d, conv3d = CONV["auto"]
-conv_transpose1d, conv_transpose2d, conv_transpose3d = CONV_TRANSPOSE["auto"]
+conv1d = typed_as(F.conv1d, CONV["auto"][0])
+conv2d = typed_as(F.conv2d, CONV["auto"][1])
+conv3d = typed_as(F.conv3d, CONV["auto"][2])
+conv_transpose1d = typed_as(F.conv_transpose1d, CONV_TRANSPOSE["auto"][0])
+conv_transpose2d = typed_as(F.conv_transpose2d, CONV_TRANSPOSE["auto"][1])
+conv_transpose3d = typed_as(F.conv_transpose3d, CONV_TRANSPOSE["auto"][2])

@@ -13,6 +13,7 @@ from torchnnx.functional._stand_in import (
     in_float32_under_autocast,
     per_axis_or_one,
     stand_in,
+    typed_as,
 )
 from torchnnx.pooling import ORDERED, maxpool, meanpool
 
@@ -115,11 +116,14 @@ def _fold(
     return col2im(input, output_size, kernel_size, stride, padding, dilation)
 
 
-max_pool1d, max_pool2d, max_pool3d = (_max_pool(rank) for rank in (1, 2, 3))
-max_pool1d_with_indices, max_pool2d_with_indices, max_pool3d_with_indices = (
-    _max_pool(rank, always_indices=True) for rank in (1, 2, 3)
-)
+max_pool1d = typed_as(F.max_pool1d, _max_pool(1))
+max_pool2d = typed_as(F.max_pool2d, _max_pool(2))
+max_pool3d = typed_as(F.max_pool3d, _max_pool(3))
+max_pool1d_with_indices = typed_as(F.max_pool1d_with_indices, _max_pool(1, True))
+max_pool2d_with_indices = typed_as(F.max_pool2d_with_indices, _max_pool(2, True))
+max_pool3d_with_indices = typed_as(F.max_pool3d_with_indices, _max_pool(3, True))
 avg_pool1d = stand_in("avg_pool1d", _avg_pool1d, F.avg_pool1d)
-avg_pool2d, avg_pool3d = _avg_pool(2), _avg_pool(3)
+avg_pool2d = typed_as(F.avg_pool2d, _avg_pool(2))
+avg_pool3d = typed_as(F.avg_pool3d, _avg_pool(3))
 unfold = stand_in("unfold", _unfold, F.unfold)
 fold = stand_in("fold", _fold, F.fold)

@@ -61,6 +61,11 @@ def stand_in(
     return cast(Function, functools.update_wrapper(function, ours))
 
 
+def typed_as(stock: Function, ours: Any) -> Function:
+    """For a function that a factory made, whose signature type checkers could not see."""
+    return ours
+
+
 def per_axis_or_one(value: Any) -> Any:
     """Stock reads a sequence of one element as that element on every axis."""
     return value[0] if isinstance(value, (tuple, list)) and len(value) == 1 else value

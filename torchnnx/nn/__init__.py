@@ -1,6 +1,6 @@
 """Modules on our kernels. Each that has a namesake in `torch.nn` is a subclass of it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchnnx.nn._activation import MODULES as _ACTIVATIONS
 from torchnnx.nn._convolution import (
@@ -62,5 +62,4 @@ for _name in __all__:  # pickles refer to the public name, which outlives the fi
     globals()[_name].__module__ = __name__
 
 if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...
+    from torchnnx.nn._signatures import *  # noqa: F403

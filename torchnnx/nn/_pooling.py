@@ -13,7 +13,7 @@ def _max_pool_options(pool: Any) -> tuple[Any, ...]:
     return *window, pool.ceil_mode, pool.return_indices
 
 
-def _avg_pool_options(pool: Any) -> tuple[Any, ...]:
+def _avg_pool_options(pool: Any) -> tuple[Any, Any, Any, bool, bool]:
     return pool.kernel_size, pool.stride, pool.padding, pool.ceil_mode, pool.count_include_pad
 
 
