@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import torchnnx
-from torchnnx.bench import kernels, shapes, startup, steps
+from torchnnx.bench import hessians, kernels, shapes, startup, steps
 from torchnnx.bench.measure import MismatchError, Row, measure
 
 STARTUP = "first gradient after import"
@@ -154,7 +154,8 @@ def _run_shapes(options: argparse.Namespace) -> None:
 
 
 def _run_rows(options: argparse.Namespace) -> None:
-    rows = list(_selected(kernels.rows() + steps.rows(options.compile), options.filters))
+    every_row = kernels.rows() + hessians.rows() + steps.rows(options.compile)
+    rows = list(_selected(every_row, options.filters))
     with_startup = _matches(STARTUP, options.filters)
     if not rows and not with_startup:
         sys.exit(f"bench: no row matches {options.filters}; `bench --list` shows them")

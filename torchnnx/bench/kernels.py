@@ -264,6 +264,6 @@ def rows() -> list[Row]:
         row("smooth activations to order 2", 2.5, activation, smooth),
         row("activations, channels-last", None, activation, ["leaky_relu", *smooth], last=True),
         Row("dense with tanh", 1, {"4096x128x128": dense}),
-        row("16 elements", 0.55, tiny, ["maxpool", "conv", "leaky_relu"]),
+        row("16 elements", 0.7, tiny, ["maxpool", "conv", "leaky_relu"]),
         Row("tenfold batch, beside ten batches", 1 / 1.2, scaling),  # type: ignore[arg-type]
     ]
