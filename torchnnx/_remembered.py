@@ -16,6 +16,11 @@ _MOST_KINDS = 4096
 _UNKNOWN = object()
 
 
+def _autocast_state() -> list[str | bool]:
+    devices = ("cpu", "cuda", "mps", "xpu")
+    return [torch.is_autocast_enabled(d) and str(torch.get_autocast_dtype(d)) for d in devices]
+
+
 def remembered(tensors: int) -> Callable[[Check], Check]:
     """For a function whose first arguments are so many optional tensors, and whose result holds
     none of them and depends only on their dtypes, devices, shapes and strides, and on the rest.
@@ -26,10 +31,11 @@ def remembered(tensors: int) -> Callable[[Check], Check]:
 
         @functools.wraps(check)
         def recall(*args: Any) -> Any:
-            # Autocast relaxes the checks, and a transform's tensors have no signature.
-            if is_dynamo_compiling() or autocast_enabled() or transforms_active():
+            # A transform's tensors have no signature.
+            if is_dynamo_compiling() or (tensors and transforms_active()):
                 return check(*args)
-            key = signature(args, tensors)
+            # Autocast relaxes the checks.
+            key = signature((*args, *_autocast_state()) if autocast_enabled() else args, tensors)
             result = results.get(key, _UNKNOWN)
             if result is _UNKNOWN:
                 result = check(*args)

@@ -1,5 +1,6 @@
 """The geometry of a sliding window: one checked value that a whole family of ops shares."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -46,7 +47,7 @@ class Window(NamedTuple):
 
     def numbers(self) -> list[int]:
         """One axis after the other, as an op's schema takes it."""
-        return [number for axis in zip(*self, strict=True) for number in axis]
+        return list(itertools.chain(*zip(*self, strict=True)))
 
 
 def window_of(axes: Sequence[Sequence[int]]) -> Window:

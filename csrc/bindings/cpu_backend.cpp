@@ -3,6 +3,7 @@
 #include <string>
 
 #include "bindings/backend.h"
+#include "bindings/gate.h"
 #include "bindings/signature.h"
 #include "cpu/dispatch.h"
 #include "cpu/scratch.h"
@@ -35,6 +36,7 @@ void bind(py::module_& module) {
   if (variants.empty()) throw py::import_error("torchnnx was not built for this processor");
   active = variants.back();
 
+  module.def("make_gate", make_gate);
   module.def("signature", signature);
   module.def("threading", cpu::threading_name);
   module.def("isa", [] { return active.name; });

@@ -5,10 +5,12 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-from torchnnx._core import dispatcher, nodes
-from torchnnx._core.gate import DISPATCH, RECORD, observed, way, with_casts
-from torchnnx._core.internals import autocast_enabled, hooks_saved_tensors, profiler_enabled
+from torchnnx._core import dispatcher, internals, nodes
+from torchnnx._core.gate import DISPATCH, RECORD, RUN, make_gate, observed, way, with_casts
+from torchnnx._core.internals import autocast_enabled, hooks_saved_tensors
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Op, Result
 
@@ -17,33 +19,38 @@ Fields = ParamSpec("Fields")
 
 def _gated(declared: Any, value_only: bool) -> Callable[..., Any]:
     schema, casts, label = declared.schema, declared.follows_autocast, f"torchnnx::{declared.name}"
-    make, tensors, record = schema.make, schema.tensors, nodes.recorder(declared, value_only)
+    make, record = schema.make, nodes.recorder(declared, value_only)
     compute = declared.compute_value if value_only else declared.compute
     overload = getattr(torch.ops.torchnnx, declared.name).default
+    modes = [internals.dispatch_mode_count, internals.function_mode_enabled]
+    if_nothing_is_on = make_gate(*modes, internals.profiler_enabled, *[autocast_enabled] * casts)
 
     def call(*args: Any) -> Any:
-        chosen = way(args[tensors])
+        if not is_dynamo_compiling() and forward_ad._current_level < 0:
+            chosen = if_nothing_is_on(args)
+            if chosen is RUN:
+                return compute(make(*args))
+            if chosen is RECORD:
+                return record(*args)
+        chosen = way(args)
         if chosen is DISPATCH:
             result = overload(*schema.flatten(args))
             return result[0] if value_only else result
         if casts and autocast_enabled():
             return with_casts(call, args)
         if chosen is RECORD:
-            return record(*args)
-        if profiler_enabled():
-            return observed(label, lambda: compute(make(*args)))
-        return compute(make(*args))
+            return observed(label, record, *args)
+        return observed(label, compute, make(*args))
 
     return _where_it_fits(declared, call, value_only) if issubclass(declared, Fused) else call
 
 
 def _where_it_fits(declared: Any, call: Callable[..., Any], value_only: bool) -> Callable[..., Any]:
     """A fusion runs on plain tensors, whoever watches, and anything else gets its decomposition."""
-    schema = declared.schema
 
     def fused(*fields: Any) -> Any:
-        op, args = declared(*fields), schema.spread(fields)
-        chosen = way(args[schema.tensors], past_watchers=True)
+        op, args = declared(*fields), declared.schema.spread(fields)
+        chosen = way(args, past_watchers=True)
         # A checkpoint must save the same tensors when it recomputes, perhaps under a transform.
         is_plain = not hooks_saved_tensors() if chosen is RECORD else chosen is not DISPATCH
         if is_plain and op.fits(chosen is RECORD):
@@ -80,7 +87,7 @@ def in_place(declared: Any) -> Callable[..., Tensor]:
         else:
             torch.autograd.graph.increment_version(x)
         untracked = x.data  # a write through it is not counted a second time
-        observed(label, lambda: declared(untracked, *rest).fill(untracked))
+        observed(label, declared(untracked, *rest).fill, untracked)
         return x
 
     return call

@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from torchnnx._core import internals, nodes, vmap
-from torchnnx._core.gate import DISPATCH, way, with_casts
+from torchnnx._core.gate import DISPATCH, RECORD, way, with_casts
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Op
 
@@ -20,10 +20,10 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
     schema, record = declared.schema, nodes.recorder(declared)
 
     def forward(ctx: Any, *args_and_call: Any) -> Any:
-        args, (flat, grad_mode, forward_mode) = args_and_call[:-1], args_and_call[-1]
-        # `apply` has turned both modes off, which would hide this call from outer transforms.
-        result = internals.call_below_autograd(overload, flat, grad_mode, forward_mode)
-        ctx.save_for_forward(*nodes.save(ctx, schema.make(*args), args, result))
+        args, call = args_and_call[:-1], args_and_call[-1]
+        result = internals.call_below_autograd(overload, *call)
+        nodes.save(ctx, schema.make(*args), args, result)
+        ctx.save_for_forward(*ctx.to_save)
         if declared.has_residual:
             ctx.mark_non_differentiable(result[1])
         return result
@@ -33,21 +33,21 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
 
     def kernel(*flat: Any) -> Any:
         args, transformed = schema.parse(flat), internals.transforms_active()
-        tensors = args[schema.tensors]
-        grad_mode = torch.is_grad_enabled()
-        # A compiled graph can make dual tensors without the level that the gate looks for.
-        is_plain = way(tensors) is not DISPATCH and not internals.has_tangent(tensors)
-        records = grad_mode and any(each is not None and each.requires_grad for each in tensors)
         if issubclass(declared, Fused):
             op = schema.make(*args)
-            if transformed or internals.in_dual_level() or not op.fits(records):
+            records = any(each is not None and each.requires_grad for each in args[schema.tensors])
+            if transformed or internals.in_dual_level():
                 return op.decompose()
-        if is_plain:  # as it often is below a transform
-            return record(*args) if records else schema.make(*args).compute()
-        call = (flat, grad_mode, internals.forward_grad_enabled())
+            if not op.fits(records and torch.is_grad_enabled()):
+                return op.decompose()
+        call = (flat, torch.is_grad_enabled(), internals.forward_grad_enabled())
         if transformed:
             return internals.apply_at_one_level(single_level, *args, call)
-        return ordinary.apply(*args, call)
+        # Below a transform, the tensors are often plain. A compiled graph can make dual tensors
+        # without the level that the gate looks for.
+        if (chosen := way(args)) is DISPATCH or internals.has_tangent(args[schema.tensors]):
+            return ordinary.apply(*args, call)
+        return record(*args) if chosen is RECORD else schema.make(*args).compute()
 
     return kernel
 

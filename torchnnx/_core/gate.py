@@ -13,51 +13,61 @@ from torch.compiler import is_dynamo_compiling
 
 from torchnnx._checks import dtype_under_autocast
 from torchnnx._core.internals import (
-    PLAIN_TYPES,
-    SPECIAL_KEYS,
     dispatch_mode_count,
     function_mode_enabled,
+    has_storage,
     is_jit_tracing,
-    keys_of,
+    is_lazy_zero,
     only_sets_default_device,
     profiler_enabled,
     profiler_event,
     transforms_active,
     without_autocast,
 )
+from torchnnx._kernels.backend import cpu
 
 T = TypeVar("T")
 
 DISPATCH, RUN, RECORD = "dispatch", "run", "record"
 
 
-def way(tensors: Sequence[Tensor | None], past_watchers: bool = False) -> str:
-    """`DISPATCH` if a transform, mode, tracer, wrapper or tangent could have a say in the call.
+def make_gate(*watchers: Callable[[], Any]) -> Callable[[tuple[Any, ...]], str]:
+    """`way` less its first test, with further reasons to answer `DISPATCH`."""
+    return cpu.make_gate(
+        (
+            (DISPATCH, RUN, RECORD),
+            (transforms_active, is_jit_tracing, *watchers),
+            ("is_cpu", "is_cuda"),
+            (has_storage,),  # which the wrappers of both vmaps and of `torch.func.grad` lack
+            (Tensor.is_neg, is_lazy_zero),
+            ("requires_grad",),
+            (is_grad_enabled,),
+        )
+    )
 
-    Otherwise `RECORD` if autograd has to record it, and else `RUN`. `past_watchers` ignores
-    dispatch modes, such as `FlopCounterMode`.
+
+_gate, _gate_past_watchers = make_gate(dispatch_mode_count), make_gate()
+
+
+def way(args: tuple[Any, ...], past_watchers: bool = False) -> str:
+    """`DISPATCH` if a transform, mode, tracer, subclass or tangent could have a say in a call.
+
+    Otherwise `RECORD` if autograd has to record it, and else `RUN`. `args` begin with the call's
+    tensors. `past_watchers` ignores dispatch modes, such as `FlopCounterMode`.
     """
     if is_dynamo_compiling() or forward_ad._current_level >= 0:
         return DISPATCH
-    if transforms_active() or is_jit_tracing() or (dispatch_mode_count() and not past_watchers):
-        return DISPATCH
     if function_mode_enabled() and not only_sets_default_device():
         return DISPATCH
-    records = False
-    for tensor in tensors:
-        if tensor is not None:
-            if type(tensor) not in PLAIN_TYPES or keys_of(tensor).raw_repr() & SPECIAL_KEYS:
-                return DISPATCH
-            records = records or tensor.requires_grad
-    return RECORD if records and is_grad_enabled() else RUN
+    return _gate_past_watchers(args) if past_watchers else _gate(args)
 
 
-def observed(label: str, kernel: Callable[[], T]) -> T:
+def observed(label: str, call: Callable[..., T], *args: Any) -> T:
     """Runs a kernel under the name that the dispatcher would have given the profiler."""
     if profiler_enabled():
         with profiler_event(label):
-            return kernel()
-    return kernel()
+            return call(*args)
+    return call(*args)
 
 
 def with_casts(call: Callable[..., T], args: Sequence[Any]) -> T:

@@ -1,6 +1,6 @@
 """The only module that touches torch's private names; a missing one fails the import."""
 
-import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +22,7 @@ def _private(path: str) -> Any:
 
 
 SingleLevelFunction = _private("autograd.function._SingleLevelFunction")
+LeafNode = _private("_C._functions.AccumulateGrad")
 transforms_active = _private("_C._are_functorch_transforms_active")
 forward_grad_enabled = _private("_C._is_fwd_grad_enabled")
 forward_grad_mode = _private("autograd.forward_ad._set_fwd_grad_enabled")
@@ -33,7 +34,8 @@ profiler_event = _private("_C._profiler._RecordFunctionFast")
 function_mode_enabled = _private("_C._is_torch_function_mode_enabled")
 dispatch_mode_count = _private("_C._len_torch_dispatch_stack")
 is_jit_tracing = _private("_C._is_tracing")
-keys_of = _private("_C._dispatch_keys")
+has_storage = _private("_C._has_storage")
+is_lazy_zero = _private("Tensor._is_zerotensor")
 unwrap_batched = _private("_C._functorch._unwrap_batched")
 wrap_batched = _private("_C._functorch._add_batch_dim")
 is_older_batched = _private("_C._functorch.is_legacy_batchedtensor")
@@ -74,16 +76,6 @@ for _name in ("_input_metadata", "_register_hook_dict", "apply", "materialize_gr
     _private(f"autograd.Function._backward_cls.{_name}")
 _private("autograd.forward_ad._current_level")
 
-
-def _all_keys_but(*names: str) -> int:
-    key_set, key = _private("_C.DispatchKeySet"), _private("_C._parse_dispatch_key")
-    return ~functools.reduce(operator.or_, [key_set(key(name)).raw_repr() for name in names])
-
-
-# Wrappers, lazily negated or zero tensors, and other devices all have one of these.
-SPECIAL_KEYS = _all_keys_but(
-    "ADInplaceOrView", "CPU", "AutogradCPU", "AutocastCPU", "CUDA", "AutogradCUDA", "AutocastCUDA"
-)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -135,7 +127,8 @@ def apply_at_one_level(function: Any, *args: Any) -> Any:
 
 
 def call_below_autograd(op: Any, args: Sequence[Any], grad_mode: bool, forward_mode: bool) -> Any:
-    """For a Function's `forward`, which has both modes off before and after."""
+    """For a Function's `forward`, where both modes are off and would hide the call from outer
+    transforms."""
     _set_grad_enabled(grad_mode)
     _set_forward_grad_enabled(forward_mode)
     try:
@@ -162,6 +155,10 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 def expected_cotangent(node: Any, output: int) -> tuple[tuple[int, ...], torch.dtype]:
     metadata = node._input_metadata[output]
     return tuple(metadata.shape), metadata.dtype
+
+
+def cotangent_elements(node: Any) -> int:
+    return sum(math.prod(metadata.shape) for metadata in node._input_metadata)
 
 
 def node_class_of(function: Any) -> Any:

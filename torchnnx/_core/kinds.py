@@ -7,7 +7,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from torchnnx._core.op import Gradients, Op, Result
+from torchnnx._core import pruning
+from torchnnx._core.op import Gradients, Op, Result, Saved
+
+_FEW_PRODUCTS = 1 << 15
 
 
 def total(terms: Sequence[Tensor]) -> Tensor:
@@ -20,7 +23,7 @@ class Linear(Op[Tensor]):
     def transpose(self, cotangent: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+    def saved(self, result: Tensor) -> Saved:
         return (None,)
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
@@ -37,6 +40,9 @@ class Bilinear(Op[Tensor]):
     """
 
     follows_autocast: ClassVar[bool] = True
+
+    def needed(self) -> tuple[bool, ...]:
+        return pruning.needed(self.node, lambda: self.products() < _FEW_PRODUCTS)
 
     def spread_bias(self, bias: Tensor) -> Tensor:
         """The result if the product were zero."""
@@ -80,8 +86,6 @@ class Symmetric(Op[Tensor]):
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         present = [each for each in self.directions() if each is not None]
         gradients = self.point_gradients(wanted, (cotangent, *present))
-        if not present:
-            return gradients
         flags = enumerate(wanted.directions())
         return (*gradients, *[self._replacing(i, cotangent) if flag else None for i, flag in flags])
 

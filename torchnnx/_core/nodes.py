@@ -1,26 +1,24 @@
 """The `torch.autograd.Function`s of an op, made from its declaration."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
 from torchnnx._core import internals, pruning
-from torchnnx._core.internals import autocast_enabled, profiler_enabled
+from torchnnx._core.internals import autocast_enabled
 from torchnnx._core.op import Gradients, Op
 
 
-def save(ctx: Any, op: Op[Any], args: Sequence[Any], result: Any) -> tuple[Tensor | None, ...]:
-    """Puts what the rules need on `ctx`, and returns the tensors among that."""
+def save(ctx: Any, op: Op[Any], args: tuple[Any, ...], result: Any) -> None:
     ctx.options = args[op.schema.options]
+    # On small tensors, the methods that set these two cost as much as the kernel.
+    ctx.materialize_grads = False
+    ctx.to_save = op.saved(result)
     if op.reads_shape:
         ctx.first_shape = args[0].shape
-    saved = tuple(op.saved(result))
-    # On small tensors, the methods that set these two cost as much as the kernel.
-    ctx.materialize_grads, ctx.to_save = False, saved
-    return saved
 
 
 def function_of(
@@ -29,56 +27,67 @@ def function_of(
     """A subclass of `base` with this `forward`, which may take one more argument than the op."""
     make, keeps, reads_shape = declared.schema.make, declared.keeps, declared.reads_shape
     has_residual, own = declared.has_residual, slice(-1 if extra_argument else None)
+    padding = (None,) * (len(declared.schema.option_names) + extra_argument)
+    wanted_of = functools.lru_cache(256)(lambda flags: make(*flags[own]))
 
-    def restore(ctx: Any, saved: Sequence[Any]) -> Any:
+    def restore(ctx: Any, saved: tuple[Any, ...]) -> Any:
         if keeps:
-            op = make(*saved[:-1], *ctx.options)
+            op = make(*saved[:-1] + ctx.options)
             op.kept = saved[-1]
         else:
-            op = make(*saved, *ctx.options)
+            op = make(*saved + ctx.options)
         if reads_shape:
             op.first_shape = ctx.first_shape
         op.node = ctx
         return op
 
-    def pull_back(ctx: Any, cotangents: Sequence[Tensor | None]) -> Gradients:
-        op = restore(ctx, ctx.saved_tensors)
-        return op.backward(make(*op.needed()[own]), *cotangents)
+    def padded(ctx: Any, gradients: Gradients) -> Gradients:
+        return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Any) -> Gradients:
+        """As compiled autograd traces it."""
+        cotangents = cotangents[:1] if has_residual else cotangents
+        if all(cotangent is None for cotangent in cotangents):
+            return padded(ctx, ())
+        wanted = make(*ctx.needs_input_grad[own])
+        gradients = padded(ctx, restore(ctx, ctx.saved_tensors).backward(wanted, *cotangents))
+        if extra_argument and ctx.needs_input_grad[-1]:  # it cannot add None to a gradient
+            return *gradients[:-1], torch.zeros_like(cotangents[0])
+        return gradients
+
+    def apply(ctx: Any, first: Any, second: Any = None) -> Gradients:
+        """`backward` as the engine calls it, less the work that `pruning` finds needless."""
         if has_residual:
-            cotangents = cotangents[:1]
-        gradients: Gradients
-        if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
-            gradients = pruning.keep_promise(ctx)
-        elif is_dynamo_compiling():
-            gradients = pull_back(ctx, cotangents)
-            if extra_argument and ctx.needs_input_grad[-1]:  # compiled autograd cannot add None
-                absent = [None] * (len(ctx.needs_input_grad) - len(gradients) - 1)
-                gradients = (*gradients, *absent, torch.zeros_like(cotangents[0]))
-        elif ctx.zero_notes and pruning.got_only_zeros(ctx, cotangents):
-            gradients = pruning.pass_zeros_on(ctx, cotangents)
-        elif autocast_enabled():
+            second = None
+        if first is None and second is None:
+            return padded(ctx, pruning.keep_promise(ctx))
+        if ctx.zero_notes and pruning.got_only_zeros(ctx, (first, second)):
+            return padded(ctx, pruning.pass_zeros_on(ctx, second if first is None else first))
+        if autocast_enabled():
             with internals.without_autocast():  # the forward pass has already chosen the dtype
-                gradients = pull_back(ctx, cotangents)
+                return apply(ctx, first, second)
+        op, flags = restore(ctx, ctx.saved_tensors), ctx.needs_input_grad
+        wanted = wanted_of(op.needed() if flags.count(True) > 1 else flags)
+        if second is None:
+            gradients = op.backward(wanted, first)
         else:
-            gradients = pull_back(ctx, cotangents)
-        if is_grad_enabled() and gradients and not is_dynamo_compiling():
+            gradients = op.backward(wanted, first, second)
+        if is_grad_enabled():
             pruning.become_feeder(ctx, gradients[0])
-        return (*gradients, *(None,) * (len(ctx.needs_input_grad) - len(gradients)))
+        return gradients + padding
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         # With forward mode off, an outer jvp would take this tangent for a constant.
         with internals.forward_grad_mode(True):
             saved = [t if t is None else internals.unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
-            tangent = restore(ctx, saved).jvp(make(*tangents[own]))
+            tangent = restore(ctx, tuple(saved)).jvp(make(*tangents[own]))
         return (tangent, None) if has_residual else tangent
 
     rules: list[Any] = [forward, backward, jvp]
     methods = {rule.__name__: staticmethod(rule) for rule in rules}
     function = type(base)(f"torchnnx::{declared.__name__}", (base,), methods)
     node_class = internals.node_class_of(function)
-    node_class.apply = internals.keep_dynamo_out(backward)  # torch's looks it up at every call
+    node_class.apply = internals.keep_dynamo_out(apply)
     pruning.prepare_for_notes(node_class)
     return function
 
@@ -90,20 +99,17 @@ def _eager_apply(function: Any) -> Callable[..., Any]:
 
 def recorder(declared: type[Op[Any]], value_only: bool = False) -> Callable[..., Any]:
     """Runs the kernel on plain tensors and records it. `value_only` leaves a residual unwrapped."""
-    make, label = declared.schema.make, f"torchnnx::{declared.name}"
-    marks_residual = declared.has_residual and not value_only
+    make, has_residual = declared.schema.make, declared.has_residual
 
     def forward(ctx: Any, *args: Any) -> Any:
         op = make(*args)
-        if profiler_enabled():
-            with internals.profiler_event(label):
-                result = op.compute()
-        else:
-            result = op.compute()
+        result = op.compute()
         save(ctx, op, args, result)
-        if marks_residual:
+        if value_only:
+            return result[0]
+        if has_residual:
             ctx.mark_non_differentiable(result[1])
-        return result[0] if value_only else result
+        return result
 
     return _eager_apply(function_of(declared, torch.autograd.Function, forward))
 

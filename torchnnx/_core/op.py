@@ -12,7 +12,8 @@ from torchnnx._core.batching import fold, unfold
 from torchnnx._core.schema import Schema
 
 Result = TypeVar("Result")
-Gradients: TypeAlias = Sequence[Tensor | None]  # by argument; trailing Nones may be left off
+Gradients: TypeAlias = tuple[Tensor | None, ...]  # one for each tensor argument
+Saved: TypeAlias = tuple[Tensor | None, ...]
 
 
 @dataclass_transform()
@@ -64,11 +65,12 @@ class Op(Generic[Result]):
         """The multiply-adds that `FlopCounterMode` counts: those of matrix products."""
         return 0
 
-    def saved(self, result: Result) -> Sequence[Tensor | None]:
+    def saved(self, result: Result) -> Saved:
         """What the derivative rules find in place of each tensor."""
         return self.tensors()
 
-    def needed(self) -> Sequence[bool]:
+    def needed(self) -> tuple[bool, ...]:
+        """Which gradients this pass will use, where several arguments require one."""
         return pruning.needed(self.node)
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
@@ -85,10 +87,9 @@ class Op(Generic[Result]):
         tensors = [None if tensor is None else fold(tensor, dim, size, 0) for tensor, dim in pairs]
         return unfold(self.over(*tensors), size, 0)
 
-    def tensors(self) -> list[Any]:
-        return [getattr(self, name) for name in self.schema.tensor_names]
+    def tensors(self) -> tuple[Any, ...]:
+        return self.schema.fields_of(self)[self.schema.tensors]
 
     def over(self, *tensors: Tensor | None) -> Result:
         """The same op with the same options, on other tensors."""
-        options = [getattr(self, name) for name in self.schema.option_names]
-        return type(self).call(*tensors, *options)
+        return type(self).call(*tensors, *self.schema.fields_of(self)[self.schema.options])

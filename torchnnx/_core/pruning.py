@@ -9,6 +9,9 @@ Zeros only make a gradient defined. So none are sent along an edge whose feeder,
 promised that edge a gradient, takes part in the pass.
 """
 
+import functools
+import math
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +27,8 @@ from torchnnx._kernels.backend import backend_for
 Edge = tuple[Any, int]  # a graph node, and which of its outputs
 
 _STREAMED_BYTES = 8 << 20
+_FEW_ZEROS = 1 << 12
+_node_of = operator.itemgetter(0)
 
 
 class _Note(NamedTuple):
@@ -53,43 +58,61 @@ def _edges(ctx: Any) -> dict[int, Edge]:
     A view made under `no_grad` requires one and has no edge. The others cannot be told apart then,
     so there are none here, and nothing is pruned.
     """
-    positions = [i for i, required in enumerate(ctx.needs_input_grad) if required]
-    edges = [edge for edge in ctx.next_functions if edge[0] is not None]
+    positions, edges = _positions(ctx.needs_input_grad), [*filter(_node_of, ctx.next_functions)]
     return dict(zip(positions, edges, strict=True)) if len(positions) == len(edges) else {}
 
 
-def _needs_all(required: Sequence[bool]) -> bool:
-    return required.count(True) < 2 or is_dynamo_compiling() or internals.pass_runs_every_node()
+@functools.lru_cache(1024)
+def _positions(flags: tuple[bool, ...]) -> list[int]:
+    return [i for i, flag in enumerate(flags) if flag]
+
+
+class _Leaves:
+    """Asked about a leaf that `grad` wants, torch raises, which takes longer than a small kernel.
+
+    Programs repeat themselves, so after one such answer small calls stop asking and compute every
+    gradient, until another call hears of a leaf that is not wanted. Only the time depends on it.
+    """
+
+    were_wanted = False
 
 
 def _is_followed(edge: Edge) -> bool:
     try:
-        return internals.will_execute(edge[0])
-    except RuntimeError:  # torch's answer for a leaf that `grad` was asked about
+        followed = internals.will_execute(edge[0])
+    except RuntimeError:
+        _Leaves.were_wanted = True
         return True
+    if not followed and type(edge[0]) is internals.LeafNode:
+        _Leaves.were_wanted = False
+    return followed
 
 
-def needed(ctx: Any, pays: Callable[[], bool] | None = None) -> Sequence[bool]:
+def needed(ctx: Any, is_small: Callable[[], bool] | None = None) -> tuple[bool, ...]:
     """`ctx.needs_input_grad`, less the gradients that `grad(..., inputs=...)` would drop."""
-    required = ctx.needs_input_grad
-    if _needs_all(required) or (pays is not None and not pays()):
-        return required
-    refined, edges = list(required), _edges(ctx)
-    # The node runs, so some edge is followed: the last one left needs no asking.
-    while edges and (len(edges) > 1 or refined.count(True) > 1):
+    if internals.pass_runs_every_node():
+        return ctx.needs_input_grad
+    # A needless gradient would stay on a recorded graph, and anomaly mode would report its NaN.
+    may_guess = not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
+    if _Leaves.were_wanted and may_guess and is_small is not None and is_small():
+        return ctx.needs_input_grad
+    flags, edges, found = list(ctx.needs_input_grad), _edges(ctx), False
+    # The node runs, so some edge is followed: if no other is, the last needs no asking.
+    while len(edges) > 1 or (found and edges):
         position, edge = edges.popitem()
-        refined[position] = _is_followed(edge)
-    return refined
+        flags[position] = _is_followed(edge)
+        found = found or flags[position]
+    return tuple(flags)
 
 
-def needed_as_one(ctx: Any, first: int) -> Sequence[bool]:
+def needed_as_one(ctx: Any, first: int) -> tuple[bool, ...]:
     """`needed`, with fewer questions: the arguments from `first` on are dropped only together."""
     required = ctx.needs_input_grad
-    if _needs_all(required) or not (edges := _edges(ctx)):
+    if internals.pass_runs_every_node() or not (edges := _edges(ctx)):
         return required
     keeps = any(_is_followed(edge) for position, edge in edges.items() if position >= first)
     leading = [position in edges and _is_followed(edges[position]) for position in range(first)]
-    return [*leading, *[keeps and each for each in required[first:]]]
+    return (*leading, *[keeps and each for each in required[first:]])
 
 
 def zeros_can_be_skipped(like: Tensor) -> bool:
@@ -116,9 +139,9 @@ def become_feeder(ctx: Any, gradient: Tensor | None) -> None:
             node.feeders = {**node.feeders, output: weakref.ref(ctx)}
 
 
-def keep_promise(ctx: Any) -> Sequence[Tensor | None]:
+def keep_promise(ctx: Any) -> tuple[Tensor | None, ...]:
     """The gradients of a node that got no cotangent at all."""
-    if is_dynamo_compiling() or ctx.promised_on is None:
+    if ctx.promised_on is None:
         return ()
     like = torch.empty(0, device=ctx.promised_on)
     return (_send(ctx, ctx.next_functions[0], like),) if zeros_can_be_skipped(like) else ()
@@ -181,8 +204,13 @@ def got_only_zeros(ctx: Any, cotangents: Sequence[Tensor | None]) -> bool:
     return ctx.unhooked and bool(_edges(ctx))
 
 
-def pass_zeros_on(ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+def pass_zeros_on(ctx: Any, zeros: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of a node that `got_only_zeros`."""
-    zeros = next(cotangent for cotangent in cotangents if cotangent is not None)
-    edges, flags = _edges(ctx), enumerate(needed(ctx))
-    return [_send(ctx, edges[i], zeros) if wanted else None for i, wanted in flags]
+    edges = _edges(ctx)
+
+    def is_small() -> bool:
+        shapes = [internals.expected_cotangent(*edge)[0] for edge in edges.values()]
+        return max(map(math.prod, shapes)) < _FEW_ZEROS
+
+    flags = enumerate(needed(ctx, is_small))
+    return tuple([_send(ctx, edges[i], zeros) if wanted else None for i, wanted in flags])

@@ -5,11 +5,13 @@ neither: it lists a group's members one by one, and a window as a list of number
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
 from torch import Tensor
 
+from torchnnx._remembered import remembered
 from torchnnx._window import Window, window_of_numbers
 
 Size: TypeAlias = Annotated[int, "symbolic under torch.compile"]
@@ -39,6 +41,8 @@ class Schema:
         self.option_names = tuple(fields)[len(self.tensor_names) :]
         self.tensors = slice(-len(self.option_names) or None)  # of `args`
         self.options = slice(-len(self.option_names) or len(fields), None)
+        getter = operator.attrgetter(*fields)
+        self.fields_of: Any = getter if len(fields) > 1 else lambda call: (getter(call),)
         self.list_at = len(self.tensor_names) - 1 if TensorList in fields.values() else None
         self.make: Callable[..., Any] = op if self.list_at is None else self._gathering(op)
 
@@ -50,6 +54,7 @@ class Schema:
             members.update({name: fields[name]} if group is None else group.__annotations__)
             self._groups.append((group, start, len(members)))
         self._windows = [i for i, kind in enumerate(members.values()) if kind is Window]
+        self._options = remembered(tensors=0)(self._grouped)
         arguments = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in members.items())
         self.text = f"{op.name}({arguments}) -> {_TYPES[op.allocate.__annotations__['return']]}"
 
@@ -60,7 +65,7 @@ class Schema:
         tensors, at = list(args[self.tensors]), self.list_at
         return tensors if at is None else [*tensors[:at], tensors[at:]]
 
-    def spread(self, fields: Sequence[Any]) -> Sequence[Any]:
+    def spread(self, fields: tuple[Any, ...]) -> tuple[Any, ...]:
         at = self.list_at
         return fields if at is None else (*fields[:at], *fields[at], *fields[at + 1 :])
 
@@ -72,9 +77,14 @@ class Schema:
             flat[i] = flat[i].numbers()
         return flat
 
-    def parse(self, flat: Sequence[Any]) -> Sequence[Any]:
-        flat = list(flat)
+    def parse(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        count = len(self.tensor_names)
+        return self.spread(flat[:count]) + self._options(*flat[count:])
+
+    def _grouped(self, *options: Any) -> tuple[Any, ...]:
+        flat: list[Any] = [*self.tensor_names, *options]
         for i in self._windows:
             flat[i] = window_of_numbers(flat[i])
-        options = [flat[a] if group is None else group(*flat[a:b]) for group, a, b in self._groups]
-        return self.spread((*flat[: len(self.tensor_names)], *options))
+        return tuple(
+            flat[a] if group is None else group(*flat[a:b]) for group, a, b in self._groups
+        )

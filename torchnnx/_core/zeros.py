@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchnnx._core.batching import fold, unfold
 from torchnnx._core.declare import declare
-from torchnnx._core.op import Gradients, Op
+from torchnnx._core.op import Gradients, Op, Saved
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 
 
@@ -55,7 +55,7 @@ class Anchored(Op[Tensor]):
         """The shape of the first tensor, which is not saved."""
         raise NotImplementedError
 
-    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+    def saved(self, result: Tensor) -> Saved:
         return (None, *self.tensors()[1:])
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:

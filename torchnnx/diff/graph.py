@@ -1,9 +1,11 @@
 """Questions about the graph that autograd has recorded."""
 
+import collections
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 
 def nodes(roots: Iterable[Any], skipped: Container[Any] = ()) -> Iterator[Any]:
@@ -15,6 +17,27 @@ def nodes(roots: Iterable[Any], skipped: Container[Any] = ()) -> Iterator[Any]:
             seen.add(node)
             yield node
             pending.extend(edge[0] for edge in node.next_functions)
+
+
+def nodes_between(root: Any, leaf: Tensor) -> set[Any]:
+    """The nodes that a backward pass from `root` to `leaf` runs."""
+    senders, pending = collections.defaultdict(list), []
+    for node in nodes([root]):
+        for receiver, _ in node.next_functions:
+            senders[receiver].append(node)
+        if getattr(node, "variable", None) is leaf:
+            pending.append(node)
+    found = set(pending)
+    while pending:
+        new = set(senders[pending.pop()]) - found
+        found |= new
+        pending += new
+    return found
+
+
+def is_foreign_function(node: Any) -> bool:
+    """Whether an autograd.Function made this node, and not one of our ops."""
+    return isinstance(node, BackwardCFunction) and not type(node).__name__.startswith("torchnnx::")
 
 
 def has_trainable_leaf(tensors: Iterable[Tensor]) -> bool:

@@ -51,7 +51,7 @@ def value_and_jvp(f: Function, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 def batched_jacobian(f: Function, x: Tensor) -> Tensor:
     """Each row's Jacobian, `(B, *out, *in)`, of an `f` that treats the rows of `x` independently.
 
-    It takes one backward pass per output coordinate.
+    Output coordinates share a backward pass, as many as keep its tensors small.
     """
     check_call("batched_jacobian", "f", f, x, batched=True)
 
@@ -65,7 +65,7 @@ def batched_jacobian(f: Function, x: Tensor) -> Tensor:
 def batched_hessian(f: Function, x: Tensor) -> Tensor:
     """Each row's Hessian, `(B, *out, *in, *in)`, of an `f` that treats rows independently.
 
-    It takes one backward pass per element of a row's Jacobian; `laplacian` gets the trace for less.
+    It pulls back each element of a row's Jacobian; `laplacian` gets the trace for less.
     """
     check_call("batched_hessian", "f", f, x, batched=True)
 

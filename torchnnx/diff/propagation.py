@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from torchnnx._core.internals import autograd_context, write_count
@@ -59,11 +58,6 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 def _name(function: Any) -> str:
     name = resolve_name(function) or f"{function.__module__}.{function.__name__}"
     return name.removesuffix(".__get__").removesuffix(".default")
-
-
-def _is_foreign_function(node: Any) -> bool:
-    """Whether an autograd.Function made this node, and not one of our primitives."""
-    return isinstance(node, BackwardCFunction) and not hasattr(node, "zero_notes")
 
 
 class Propagation(TorchFunctionMode):
@@ -111,7 +105,7 @@ class Propagation(TorchFunctionMode):
         names = set()
         for node in graph.nodes([y.grad_fn], self._sources | self._constant_nodes):
             cause = self._causes.get(node)
-            if cause is None and _is_foreign_function(node):
+            if cause is None and graph.is_foreign_function(node):
                 cause = node.name().removesuffix("Backward")
             if cause is not None and self._leads_to_input(node):
                 names.add(cause if isinstance(cause, str) else _name(cause))

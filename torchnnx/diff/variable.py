@@ -7,12 +7,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchnnx._core.internals import hidden_from_dynamo, traceable_grad, transforms_active
+from torchnnx._core.internals import (
+    cotangent_elements,
+    hidden_from_dynamo,
+    in_dual_level,
+    traceable_grad,
+    transforms_active,
+)
 from torchnnx.diff import graph
 from torchnnx.diff.environment import uncompiled
 
 Function = Callable[[Tensor], Tensor]
 Body = Callable[["Variable"], tuple[Tensor, ...]]
+
+# In the largest cotangent of a batched pass. Beyond this, batching saves no time.
+_CHUNK_ELEMENTS = 1 << 20
 
 
 class Variable:
@@ -64,11 +73,44 @@ class Variable:
 
     def jacobian(self, y: Tensor, *, again: bool = False) -> Tensor:
         """(B, *out, *in), for a `y` of shape (B, *out) whose rows depend on their own row of x."""
+        shape, columns = (*y.shape, *self.x.shape[1:]), as_matrix(y)
+        chunks = self._pulled_in_chunks(columns, again)
+        if chunks is not None:
+            return torch.cat(chunks, 1).reshape(shape)
         pull = self.pull_for_second_order if again else self.pull
-        shape = (*y.shape, *self.x.shape[1:])
-        columns = as_matrix(y)
         rows = [pull(columns[:, i]) for i in range(columns.shape[1])]
         return torch.stack(rows, 1).reshape(shape) if rows else self.x.new_zeros(shape)
+
+    def _pulled_in_chunks(self, columns: Tensor, again: bool) -> list[Tensor] | None:
+        """Several columns to a pass, or None where each needs a pass of its own."""
+        count = columns.shape[1]
+        if not self.eager or count < 2 or columns.numel() == 0 or in_dual_level():
+            return None
+        nodes = graph.nodes_between(columns.grad_fn, self.offset)
+        # Under the older vmap, autograd does not record what a Function's backward applies.
+        if not nodes or any(map(graph.is_foreign_function, nodes)):
+            return None
+        size = _CHUNK_ELEMENTS // max(map(cotangent_elements, nodes))
+        if size < 2:
+            return None
+        positions, chunks = torch.arange(count, device=columns.device), []
+        for chunk in positions.split(size):
+            units = (chunk[:, None, None] == positions).to(columns.dtype).expand(-1, *columns.shape)
+            try:
+                (rows,) = torch.autograd.grad(
+                    columns,
+                    self.offset,
+                    units,
+                    retain_graph=True,
+                    create_graph=again or self.keeps_graph,
+                    is_grads_batched=True,
+                )
+            except RuntimeError:
+                # No check can see a hook that reads numbers, or a backward without a batching
+                # rule. Any other error is raised again by the first pass of the loop.
+                return None
+            chunks.append(rows.transpose(0, 1))
+        return chunks
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torchnnx._activation_table import ROWS
 from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.declare import declare, in_place
 from torchnnx._core.kinds import Symmetric
-from torchnnx._core.op import Gradients
+from torchnnx._core.op import Gradients, Saved
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 from torchnnx._kernels import composed
 from torchnnx._kernels.backend import backend_for
@@ -39,9 +39,14 @@ class Activation(Symmetric, name="activation"):
         return elementwise_result(self.x)
 
     def fill(self, result: Tensor) -> None:
-        x, backend, (name, first, second) = self.x, backend_for(result), self.formula
-        multipliers: Sequence[Tensor | None] = (self.m0, self.m1, self.m2, self.m3)
-        n, k = self.order, self.parameter_order
+        if self.order > 1 or self.parameter_order or result.ndim > MAX_STRIDED_RANK:
+            return self._fill_beyond_the_usual(result)
+        operands = (result, self.x, self.bias, self.parameter, self.directions())
+        backend_for(result).activation(*operands, *self.formula, self.dim, self.order, 0)
+
+    def _fill_beyond_the_usual(self, result: Tensor) -> None:
+        x, multipliers, backend = self.x, self.directions(), backend_for(result)
+        name, n, k = self.formula.name, self.order, self.parameter_order
         if n > 1 and name in ROWS and n > ROWS[name].degree:
             multipliers, n, k = _NO_MULTIPLIERS, 3, 0  # only zeros to write
         elif n > _MAX_ORDER or k > _MAX_ORDER:
@@ -49,11 +54,10 @@ class Activation(Symmetric, name="activation"):
         if x.ndim > MAX_STRIDED_RANK and x is not result:
             x = x.contiguous()
             multipliers = [None if each is None else each.contiguous() for each in multipliers]
-        backend.activation(
-            result, x, self.bias, self.parameter, multipliers, name, first, second, self.dim, n, k
-        )
+        operands = (result, x, self.bias, self.parameter, multipliers)
+        backend.activation(*operands, *self.formula, self.dim, n, k)
 
-    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+    def saved(self, result: Tensor) -> Saved:
         if self.formula.name == "relu" and self.order == 0 and self._is_bare():
             return result, None, None, *_NO_MULTIPLIERS  # as in stock: the next layer keeps it too
         return self.x, self.bias, self.parameter, self.m0, self.m1, self.m2, self.m3
@@ -74,6 +78,11 @@ class Activation(Symmetric, name="activation"):
         return activation(
             self.x, self.bias, self.parameter, m0, m1, m2, m3, self.formula, self.dim, n, k
         )
+
+    def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
+        if self.order == 0 and self.bias is None and self._is_bare():  # the usual call, for speed
+            return self.along((cotangent,), 1), None, None, None, None, None, None
+        return super().backward(wanted, cotangent)
 
     def point_gradients(self, wanted: Any, directions: Sequence[Any]) -> Gradients:
         by_x = by_bias = by_parameter = None

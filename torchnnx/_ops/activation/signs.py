@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnnx._core.declare import declare, value_of
 from torchnnx._core.kinds import Fused
-from torchnnx._core.op import Gradients
+from torchnnx._core.op import Gradients, Saved
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 from torchnnx._kernels import backend
 from torchnnx._layout import is_dense
@@ -45,7 +45,7 @@ class LeakyWithSigns(Fused[tuple[Tensor, Tensor]], name="leaky_relu_with_signs")
     def fill(self, result: tuple[Tensor, Tensor]) -> None:
         backend.cpu.signed_scale(*result, self.x, self.slope, True)
 
-    def saved(self, result: tuple[Tensor, Tensor]) -> Sequence[Tensor | None]:
+    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
         _, signs = result
         return self.x, signs
 
@@ -79,7 +79,7 @@ class ScaleBySigns(Fused[Tensor], name="scale_by_signs"):
             by_x = send_zeros(self.node, 0, self.x)
         elif wanted.x:
             by_x = _derivative(self.x, self.slope, (cotangent, self.values))
-        return by_x, self.over(self.x, cotangent, self.signs) if wanted.values else None
+        return by_x, self.over(self.x, cotangent, self.signs) if wanted.values else None, None
 
 
 declare(LeakyWithSigns)

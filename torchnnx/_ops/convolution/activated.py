@@ -4,7 +4,6 @@ The pre-activation z is a differentiable second result: the pullback reads it, s
 derivative has to flow back through it.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from torchnnx._core.declare import declare
 from torchnnx._core.gate import RUN, way
 from torchnnx._core.kinds import total
-from torchnnx._core.op import Gradients, Op, Result
+from torchnnx._core.op import Gradients, Op, Result, Saved
 from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.activation.channels import sum_like
 from torchnnx._ops.activation.formula import Formula, Spec
@@ -40,13 +39,14 @@ class _Activated(Op[Result]):
 
     def _fill(self, y: Tensor, z: Tensor | None) -> None:
         x, weight, parameter = self.x, self.weight, self.parameter
-        if self.layer.is_vendors(x, weight):
+        window, groups, algorithm, _ = self.layer
+        if algorithm == "vendor":
             z = y if z is None else z
             self.conv().fill(z)
             return at(z, self.formula, parameter).fill(y)
         parameter = None if parameter is None else parameter.expand(weight.shape[0])
         backend_for(y).conv_act(
-            y, z, x, weight, self.bias, parameter, *self.layer.for_kernel(), *self.formula
+            y, z, x, weight, self.bias, parameter, window, groups, algorithm, *self.formula
         )
 
     def products(self) -> int:
@@ -59,7 +59,7 @@ class _Activated(Op[Result]):
             terms += [] if y is None else [self.activation().along((y,), 1)]
             gradients = self.conv().backward(wanted, total(terms))
         if y is None or self.parameter is None or not wanted.parameter:
-            return gradients
+            return *gradients, None
         return *gradients, sum_like(self.parameter, self.activation().along((y,), 0, 1), 1)
 
     def _tangents(self, tangent: Any) -> tuple[Tensor, Tensor | None]:
@@ -82,7 +82,7 @@ class ConvAct(_Activated[tuple[Tensor, Tensor]], name="conv_act"):
     def fill(self, result: tuple[Tensor, Tensor]) -> None:
         self._fill(*result)
 
-    def saved(self, result: tuple[Tensor, Tensor]) -> Sequence[Tensor | None]:
+    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
         _, z = result
         return self.x, self.weight, None, self.parameter, z
 
@@ -100,7 +100,7 @@ class ConvActOutput(_Activated[Tensor], name="conv_act_output"):
     def fill(self, y: Tensor) -> None:
         self._fill(y, None)
 
-    def saved(self, y: Tensor) -> Sequence[Tensor | None]:
+    def saved(self, y: Tensor) -> Saved:
         return self.x, self.weight, None, self.parameter, y
 
     def activation(self) -> Activation:

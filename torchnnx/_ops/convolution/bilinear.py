@@ -7,24 +7,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from torchnnx._core import pruning
 from torchnnx._core.batching import fold, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Bilinear
-from torchnnx._core.op import Gradients
+from torchnnx._core.op import Gradients, Saved
 from torchnnx._core.schema import Size
 from torchnnx._kernels.backend import backend_for
 from torchnnx._layout import empty
 from torchnnx._ops.activation.channels import channel_broadcast, channel_sum
 from torchnnx._ops.convolution import vendor
 from torchnnx._window import Window
-
-# Asking whether `grad` wants a leaf's gradient takes an exception inside torch, which lasts longer
-# than computing a gradient of this size.
-_FEW_PRODUCTS = 1 << 15
 
 
 class Layer(NamedTuple):
@@ -34,18 +28,6 @@ class Layer(NamedTuple):
     groups: Size
     algorithm: str
     channels_last: bool
-
-    def for_kernel(self) -> tuple[Window, int, str]:
-        window, groups, algorithm, _ = self
-        return window, groups, "auto" if algorithm == "vendor" else algorithm
-
-    def is_vendors(self, first: Tensor, second: Tensor) -> bool:
-        """Stock's kernels refuse some empty tensors, and a window without axes."""
-        return (
-            self.algorithm == "vendor"
-            and len(self.window.kernel) > 0
-            and first.numel() * second.numel() > 0
-        )
 
     def with_groups(self, groups: int) -> "Layer":
         return Layer(self.window, groups, self.algorithm, self.channels_last)
@@ -91,21 +73,15 @@ class Conv(Bilinear, name="conv"):
         return empty(self.x, self.shape(), self.layer.channels_last)
 
     def fill(self, y: Tensor) -> None:
-        backend = vendor if self.layer.is_vendors(self.x, self.weight) else backend_for(y)
-        backend.conv(y, self.x, self.weight, self.bias, *self.layer.for_kernel())
+        window, groups, algorithm, _ = self.layer
+        backend = vendor if algorithm == "vendor" else backend_for(y)
+        backend.conv(y, self.x, self.weight, self.bias, window, groups, algorithm)
 
     def products(self) -> int:
         return self.layer.products(self.x.shape[0], self.weight.shape)
 
-    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+    def saved(self, result: Tensor) -> Saved:
         return self.x, self.weight, None
-
-    def needed(self) -> Sequence[bool]:
-        return pruning.needed(self.node, self._is_worth_asking)
-
-    def _is_worth_asking(self) -> bool:
-        is_plain = not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
-        return not is_plain or self.products() >= _FEW_PRODUCTS
 
     def backward(self, wanted: Any, y: Tensor) -> Gradients:
         return (
@@ -134,13 +110,14 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
         return empty(self.y, self.shape(), self.layer.channels_last)
 
     def fill(self, x: Tensor) -> None:
-        backend = vendor if self.layer.is_vendors(self.y, self.weight) else backend_for(x)
-        backend.conv_data_grad(x, self.y, self.weight, self.bias, *self.layer.for_kernel())
+        window, groups, algorithm, _ = self.layer
+        backend = vendor if algorithm == "vendor" else backend_for(x)
+        backend.conv_data_grad(x, self.y, self.weight, self.bias, window, groups, algorithm)
 
     def products(self) -> int:
         return self.layer.products(self.y.shape[0], self.weight.shape)
 
-    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+    def saved(self, result: Tensor) -> Saved:
         return self.y, self.weight, None
 
     def backward(self, wanted: Any, x: Tensor) -> Gradients:
@@ -170,8 +147,9 @@ class ConvFilterGrad(Bilinear, name="conv_filter_grad"):
         return empty(self.x, self.shape(), self.layer.channels_last)
 
     def fill(self, weight: Tensor) -> None:
-        backend = vendor if self.layer.is_vendors(self.x, self.y) else backend_for(weight)
-        backend.conv_filter_grad(weight, self.x, self.y, *self.layer.for_kernel())
+        window, groups, algorithm, _ = self.layer
+        backend = vendor if algorithm == "vendor" else backend_for(weight)
+        backend.conv_filter_grad(weight, self.x, self.y, window, groups, algorithm)
 
     def products(self) -> int:
         return self.layer.products(self.x.shape[0], self.shape())

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._kernels.backend import backend_for
 from torchnnx._layout import empty, prefers_channels_last
 from torchnnx._window import Window
 
@@ -30,6 +31,11 @@ def _pad(tensor: Tensor, amounts: Sequence[int]) -> Tensor:
     return torch.constant_pad_nd(grown, [min(amount, 0) for amount in amounts])
 
 
+def _refuses(window: Window, first: Tensor, second: Tensor) -> bool:
+    """Stock's kernels refuse some empty tensors, and a window without axes."""
+    return not window.kernel or first.numel() * second.numel() == 0
+
+
 def _take(result: Tensor, value: Tensor) -> None:
     """Stock allocates for itself. Where the layouts agree, its memory replaces the result's."""
     if value.shape != result.shape or value.dtype is not result.dtype:
@@ -43,6 +49,8 @@ def _take(result: Tensor, value: Tensor) -> None:
 def conv(
     y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, _: str
 ) -> None:
+    if _refuses(window, x, weight):
+        return backend_for(y).conv(y, x, weight, bias, window, groups, "auto")
     options, by_hand = _options(window, groups)
     _take(y, torch.ops.aten.convolution(_pad(x, by_hand), weight, bias, *options))
 
@@ -50,6 +58,8 @@ def conv(
 def conv_data_grad(
     x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, _: str
 ) -> None:
+    if _refuses(window, y, weight):
+        return backend_for(x).conv_data_grad(x, y, weight, bias, window, groups, "auto")
     options, by_hand = _options(window, groups)
     sizes = [n + by_hand[-2 * i - 1] + by_hand[-2 * i - 2] for i, n in enumerate(window.input)]
     unread = empty(y, (len(y), weight.shape[1] * groups, *sizes), prefers_channels_last(y))
@@ -63,6 +73,8 @@ def conv_data_grad(
 def conv_filter_grad(
     weight: Tensor, x: Tensor, y: Tensor, window: Window, groups: int, _: str
 ) -> None:
+    if _refuses(window, x, y):
+        return backend_for(x).conv_filter_grad(weight, x, y, window, groups, "auto")
     options, by_hand = _options(window, groups)
     x, wanted = _pad(x, by_hand), (False, True, False)
     _take(weight, torch.ops.aten.convolution_backward(y, x, weight, None, *options, wanted)[1])

@@ -1,7 +1,6 @@
 """A dense layer on a jet: one matrix product for all channels."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Bilinear
-from torchnnx._core.op import Gradients
+from torchnnx._core.op import Gradients, Saved
 from torchnnx._ops.activation.channels import channel_add, channel_broadcast, channel_sum
 from torchnnx._ops.convolution.bilinear import DENSE, Conv, conv, conv_data_grad, conv_filter_grad
 from torchnnx._ops.laplacian.activation import after_channels
@@ -39,7 +38,7 @@ class JetDense(Bilinear, name="jet_dense"):
     def products(self) -> int:
         return self.jet.numel() * self.weight.shape[0]
 
-    def saved(self, result: Tensor) -> Sequence[Tensor | None]:
+    def saved(self, result: Tensor) -> Saved:
         return self.jet, self.weight, None
 
     def backward(self, wanted: Any, y: Tensor) -> Gradients:

@@ -10,7 +10,7 @@ from torchnnx._core import pruning
 from torchnnx._core.declare import declare, value_of
 from torchnnx._core.internals import autocast_enabled
 from torchnnx._core.kinds import Fused
-from torchnnx._core.op import Gradients
+from torchnnx._core.op import Gradients, Saved
 from torchnnx._core.schema import TensorList
 from torchnnx._kernels import backend
 from torchnnx._ops.activation.formula import Formula
@@ -93,11 +93,11 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
         weights = sum(weight.numel() for weight in self.parameters[::2] if weight is not None)
         return self.jet.shape[:-1].numel() * weights
 
-    def saved(self, result: tuple[Tensor, Tensor]) -> Sequence[Tensor | None]:
+    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
         _, jets = result
         return self.jet, *self.parameters, jets
 
-    def needed(self) -> Sequence[bool]:
+    def needed(self) -> tuple[bool, ...]:
         return pruning.needed_as_one(self.node, 1)
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
@@ -105,7 +105,7 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
         found = iter(
             jet_stack_grad(cotangent, self.kept, self.jet, self.parameters, *options, flags)
         )
-        return [next(found) if flag else None for flag in flags]
+        return tuple([next(found) if flag else None for flag in flags])
 
 
 class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
@@ -154,7 +154,7 @@ class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
             self.summed,
         )
 
-    def saved(self, result: list[Tensor]) -> Sequence[Tensor | None]:
+    def saved(self, result: list[Tensor]) -> Saved:
         return ()
 
     def products(self) -> int:

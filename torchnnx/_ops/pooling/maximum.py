@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._core.declare import declare, value_of
-from torchnnx._core.op import Gradients, Op
+from torchnnx._core.op import Gradients, Op, Saved
 from torchnnx._core.zeros import Anchored
 from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.pooling.geometry import Geometry
@@ -40,7 +40,7 @@ class MaxPool(Op[tuple[Tensor, Tensor]], name="maxpool"):
         self.fill((y, None))
         return y
 
-    def saved(self, result: tuple[Tensor, Tensor]) -> Sequence[Tensor | None]:
+    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
         _, winners = result
         return self.x, winners
 

@@ -9,13 +9,12 @@ largest magnitude as that constant nothing overflows, and every derivative is ma
 where power(r) is |r|^exponent, times sign(r) if it is odd. It is 0 at r = 0 unless it is constant.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from torchnnx._core.declare import declare
-from torchnnx._core.op import Gradients, Op
+from torchnnx._core.op import Gradients, Op, Saved
 from torchnnx._core.zeros import zero, zero_gradient
 from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.pooling.geometry import Geometry
@@ -46,7 +45,7 @@ class LpNormPool(Op[tuple[Tensor, Tensor]], name="lpnormpool"):
         x = self.geometry.dense(self.x)
         backend_for(x).lpnormpool(*result, x, self.geometry.window, self.p)
 
-    def saved(self, result: tuple[Tensor, Tensor]) -> Sequence[Tensor | None]:
+    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
         _, scale = result
         return self.x, scale
 
@@ -112,6 +111,7 @@ class PowerGather(_PowerSum, name="power_gather"):
         return (
             self._scatter(cotangent, self.power) if wanted.values else None,
             self._by_x(cotangent, self.values) if wanted.x else None,
+            None,
         )
 
     def jvp(self, tangent: Any) -> Tensor:
@@ -136,6 +136,7 @@ class PowerScatter(_PowerSum, name="power_scatter"):
         return (
             self._gather(cotangent, self.power) if wanted.values else None,
             self._by_x(self.values, cotangent) if wanted.x else None,
+            None,
         )
 
     def jvp(self, tangent: Any) -> Tensor:
