@@ -50,6 +50,8 @@ CALLS = {
     "maxpool_scatter": {"values": Y, "winners": Y, "x": X, **POOLING},
     "meanpool": {"x": X, **MEAN},
     "meanpool_transpose": {"y": Y, **MEAN},
+    "meanpool_transpose_anchored": {"y": Y, "anchor": (4,), **MEAN},
+    "meanpool_with_anchor": {"x": X, **MEAN},
     "power_gather": {"values": X, "x": X, **POWER},
     "power_scatter": {"values": Y, "x": X, **POWER},
     "scale_by_signs": {"x": X, "values": X, "signs": (64,), "slope": 0.2},

@@ -166,7 +166,7 @@ add_form("gelu-tanh", nx.gelu, F.gelu, ROWS, approximate="tanh")
 add_form("softplus-threshold", NF.softplus, F.softplus, ROWS, beta=2, threshold=1)
 add("leaky_relu-tensor", nx.leaky_relu, leaky_relu, ROWS, (4,))
 add("elu-tensor", nx.elu, elu, ROWS, (4,))
-add("celu-tensor", lambda x, a: nx.celu(x, 1 + a * a), lambda x, a: celu(x, 1 + a * a), ROWS, ())
+add("celu-tensor", lambda x, a: nx.celu(x, a + 7), lambda x, a: celu(x, a + 7), ROWS, ())
 
 
 def add_in_place(name, *parameters):
@@ -181,7 +181,7 @@ def add_in_place(name, *parameters):
 
 
 def in_place_on_view(x, slope):
-    changed = x + 0 * slope[0]  # under vmap, a tensor must be mapped to hold mapped values
+    changed = x + 0 * slope[:1]  # under vmap, a tensor must be mapped to hold mapped values
     nx.leaky_relu(changed[..., 1:], slope, inplace=True)
     return changed
 

@@ -19,6 +19,7 @@ from torchnnx._ops.activation.formula import Formula, Spec
 from torchnnx._ops.activation.pointwise import apply, overwrite
 from torchnnx._ops.activation.signs import CACHED_BYTES, leaky_relu_with_signs
 from torchnnx._remembered import remembered
+from torchnnx._results import reshaped, written_to
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
@@ -38,7 +39,7 @@ def _in_place(spec: Spec, x: Tensor) -> Tensor:
     is_plain = spec.parameter is None and way((x,)) is not DISPATCH
     if is_plain and is_dense(x) and (not x.is_inference() or torch.is_inference_mode_enabled()):
         return overwrite(spec, x)
-    return x.copy_(apply(spec, x.clone()))
+    return written_to(x, apply(spec, x.clone()))
 
 
 def activate(
@@ -133,8 +134,8 @@ def rrelu(
         return activate("leaky_relu", x, ((lower + upper) / 2,), inplace, "rrelu")
     flat = (x.clone() if inplace else x).flatten()
     slopes = _random_slopes(flat.detach(), lower, upper)
-    y = apply(Spec(Formula("leaky_relu"), slopes), flat, dim=0).view(x.shape)
-    return x.copy_(y) if inplace else y
+    y = reshaped(apply(Spec(Formula("leaky_relu"), slopes), flat, dim=0), x.shape)
+    return written_to(x, y) if inplace else y
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {"glu": glu, "rrelu": rrelu}

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchnnx._checks import check_tensor, sequence_length
 from torchnnx._ops.columns import patches as ops
 from torchnnx._pooled_axes import as_batch, pooled_rank
+from torchnnx._results import reshaped
 from torchnnx._window import Padding, Sizes, check_column_count, make_window, per_axis
 
 
@@ -27,7 +28,7 @@ def im2col(
     if x.ndim == rank + 2:
         return ops.im2col(x, window)
     columns = ops.im2col(as_batch(x, rank), window)
-    return columns.view(*x.shape[: -rank - 1], *columns.shape[1:])
+    return reshaped(columns, (*x.shape[: -rank - 1], *columns.shape[1:]))
 
 
 def _image_rank(function: str, windows: int, output_size: Any, *options: Any) -> int:
@@ -81,4 +82,4 @@ def col2im(
     if len(shape) == 3:
         return ops.col2im(columns, window)
     x = ops.col2im(as_batch(columns, 1), window)
-    return x.view(*shape[:-2], *x.shape[1:])
+    return reshaped(x, (*shape[:-2], *x.shape[1:]))

@@ -16,6 +16,7 @@ from torchnnx._ops.convolution import bilinear as ops
 from torchnnx._ops.convolution.activated import activated_conv
 from torchnnx._ops.convolution.bilinear import Layer
 from torchnnx._remembered import remembered
+from torchnnx._results import reshaped
 from torchnnx._window import Padding, Sizes, Window, make_transposed_window, make_window, per_axis
 from torchnnx.activation import Activation, resolve
 
@@ -127,8 +128,8 @@ def conv(
         return ops.conv(x, weight, bias, layer)
     x = x if batched else x.unsqueeze(0)
     spec, afterwards = resolve("conv", activation, x, weight.shape[0])
-    y = activated_conv(x, _oriented("conv", weight, flip_kernel), bias, layer, spec)
-    y = y if batched else y.squeeze(0)
+    y = activated_conv(x, _oriented("conv", weight, flip_kernel), bias, layer, spec, batched)
+    y = y if batched else reshaped(y, y.shape[1:])
     return y if afterwards is None else afterwards(y)
 
 
@@ -202,7 +203,7 @@ def conv_data_grad(
     _check_output_size(function, y, window)
     layer = _layer(function, window, groups, algorithm, y, weight)
     x = ops.conv_data_grad(y, _oriented(function, weight, flip_kernel), None, layer)
-    return x if batched else x.squeeze(0)
+    return x if batched else reshaped(x, x.shape[1:])
 
 
 @remembered(tensors=3)
@@ -250,4 +251,4 @@ def conv_transpose(
         x, weight, bias, stride, padding, output_padding, groups, dilation, algorithm
     )
     y = ops.conv_data_grad(x if batched else x.unsqueeze(0), weight, bias, layer)
-    return y if batched else y.squeeze(0)
+    return y if batched else reshaped(y, y.shape[1:])

@@ -6,6 +6,7 @@ from torchnnx._checks import check_bias, check_companion, check_tensor
 from torchnnx._ops.convolution.activated import activated_conv
 from torchnnx._ops.convolution.bilinear import DENSE
 from torchnnx._remembered import remembered
+from torchnnx._results import reshaped
 from torchnnx.activation import Activation, resolve
 
 
@@ -33,8 +34,8 @@ def dense(
     channels = weight.shape[0]
     spec, afterwards = resolve("dense", activation, x, channels)
     if x.ndim == 2:
-        y = activated_conv(x, weight, bias, DENSE, spec)
+        y = activated_conv(x, weight, bias, DENSE, spec, True)
     else:
-        y = activated_conv(x.unsqueeze(0).flatten(0, -2), weight, bias, DENSE, spec)
-        y = y.view(*x.shape[:-1], channels)
+        y = activated_conv(x.unsqueeze(0).flatten(0, -2), weight, bias, DENSE, spec, False)
+        y = reshaped(y, (*x.shape[:-1], channels))
     return y if afterwards is None else afterwards(y)

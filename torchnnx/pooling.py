@@ -13,6 +13,7 @@ from torchnnx._ops.pooling import maximum, mean, norm
 from torchnnx._ops.pooling.geometry import Geometry
 from torchnnx._pooled_axes import as_batch, pooled_rank
 from torchnnx._remembered import remembered
+from torchnnx._results import reshaped
 from torchnnx._window import Axis, Padding, Sizes, Window, make_window, window_of
 
 ORDERED = (*FLOATS, *INTEGERS, torch.bool)
@@ -34,7 +35,7 @@ class _Pooling(NamedTuple):
         """Gives a pooled batch the leading axes of `x`."""
         if self.is_batch:
             return result
-        return result.view(*x.shape[: -self.rank], *result.shape[-self.rank :])
+        return reshaped(result, (*x.shape[: -self.rank], *result.shape[-self.rank :]))
 
 
 @remembered(tensors=1)
@@ -153,7 +154,7 @@ def meanpool(
                 f"{function}: divisor_override is {divisor}; expected None or a nonzero int "
                 "below 2**62 in magnitude"
             )
-    y = mean.meanpool(pooling.batch(x), pooling.geometry, mean.Count(include_padding, divisor))
+    y = mean.averaged(pooling.batch(x), pooling.geometry, mean.Count(include_padding, divisor))
     if pooling.geometry.channels_last and y.ndim == 5:
         y = y.contiguous()  # stock's avg_pool3d has no channels-last result
     return pooling.restore(y, x)

@@ -102,6 +102,8 @@ def calls():
         model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh()).double()
         for f in (model, lambda x: model(x).lgamma()):  # with and without a forward rule
             torchnnx.laplacian(f, random(4, 2)).laplacian.sum().backward()
+        x, window = random(1, 2, 6, requires_grad=True), [6, 3, 2, 2, 1, 0, 0]
+        torch.ops.torchnnx.meanpool(x, window, False, True, 0).sum().backward()  # has no anchor
         large = random(300_000, requires_grad=True)  # so that signs are kept
         torch.autograd.grad(torchnnx.leaky_relu(large), large, large, create_graph=True)
     return recorded.calls

@@ -88,8 +88,9 @@ class Op(Generic[Result]):
         return unfold(self.over(*tensors), size, 0)
 
     def tensors(self) -> tuple[Any, ...]:
-        return self.schema.fields_of(self)[self.schema.tensors]
+        return tuple([getattr(self, name) for name in self.schema.tensor_names])
 
     def over(self, *tensors: Tensor | None) -> Result:
         """The same op with the same options, on other tensors."""
-        return type(self).call(*tensors, *self.schema.fields_of(self)[self.schema.options])
+        options = [getattr(self, name) for name in self.schema.option_names]
+        return type(self).call(*tensors, *options)

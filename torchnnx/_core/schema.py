@@ -5,7 +5,6 @@ neither: it lists a group's members one by one, and a window as a list of number
 """
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
@@ -41,8 +40,6 @@ class Schema:
         self.option_names = tuple(fields)[len(self.tensor_names) :]
         self.tensors = slice(-len(self.option_names) or None)  # of `args`
         self.options = slice(-len(self.option_names) or len(fields), None)
-        getter = operator.attrgetter(*fields)
-        self.fields_of: Any = getter if len(fields) > 1 else lambda call: (getter(call),)
         self.list_at = len(self.tensor_names) - 1 if TensorList in fields.values() else None
         self.make: Callable[..., Any] = op if self.list_at is None else self._gathering(op)
 

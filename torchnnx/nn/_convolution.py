@@ -19,6 +19,7 @@ class Convolution(nn.Module):
     """A layer whose `algorithm` attribute is passed to `torchnnx.conv` or `conv_transpose`."""
 
     algorithm = "auto"
+    _spatial_axes: int
 
     if TYPE_CHECKING:  # the stock class, a later base, has the other attributes
 
@@ -26,7 +27,7 @@ class Convolution(nn.Module):
 
     def _function(self, table: dict[str, list[Callable[..., Tensor]]]) -> Callable[..., Tensor]:
         algorithm = choice(type(self).__name__, "algorithm", self.algorithm, table)
-        return table[algorithm][len(self.kernel_size) - 1]
+        return table[algorithm][self._spatial_axes - 1]
 
 
 class _Conv(Convolution):
@@ -63,7 +64,7 @@ class _ConvTranspose(Convolution):
         else:
             stride, padding, kernel_size = self.stride, self.padding, self.kernel_size
             extra = self._output_padding(
-                input, output_size, stride, padding, kernel_size, len(kernel_size), self.dilation
+                input, output_size, stride, padding, kernel_size, self._spatial_axes, self.dilation
             )
             return self._function(CONV_TRANSPOSE)(
                 input, self.weight, self.bias, stride, padding, extra, self.groups, self.dilation
@@ -73,25 +74,37 @@ class _ConvTranspose(Convolution):
 class Conv1d(_Conv, nn.Conv1d):
     """`torch.nn.Conv1d`, computed by `torchnnx.conv`."""
 
+    _spatial_axes = 1
+
 
 class Conv2d(_Conv, nn.Conv2d):
     """`torch.nn.Conv2d`, computed by `torchnnx.conv`."""
+
+    _spatial_axes = 2
 
 
 class Conv3d(_Conv, nn.Conv3d):
     """`torch.nn.Conv3d`, computed by `torchnnx.conv`."""
 
+    _spatial_axes = 3
+
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
     """`torch.nn.ConvTranspose1d`, computed by `torchnnx.conv_transpose`."""
+
+    _spatial_axes = 1
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
     """`torch.nn.ConvTranspose2d`, computed by `torchnnx.conv_transpose`."""
 
+    _spatial_axes = 2
+
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d`, computed by `torchnnx.conv_transpose`."""
+
+    _spatial_axes = 3
 
 
 class LazyConv1d(Conv1d, nn.LazyConv1d):

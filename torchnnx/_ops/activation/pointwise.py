@@ -80,7 +80,7 @@ class Activation(Symmetric, name="activation"):
         )
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
-        if self.order == 0 and self.bias is None and self._is_bare():  # the usual call, for speed
+        if self.order == 0 and not wanted.bias and self._is_bare():  # the usual call, for speed
             return self.along((cotangent,), 1), None, None, None, None, None, None
         return super().backward(wanted, cotangent)
 

@@ -121,12 +121,17 @@ conv_act_output = declare(ConvActOutput)
 
 
 def activated_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer, spec: Spec | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    layer: Layer,
+    spec: Spec | None,
+    may_save_y: bool,
 ) -> Tensor:
     if spec is None:
         return conv(x, weight, bias, layer)
     tensors = (x, weight, bias, spec.parameter)
-    if spec.output_suffices() or way(tensors) is RUN:
+    if (may_save_y and spec.output_suffices()) or way(tensors) is RUN:
         return conv_act_output(*tensors, layer, spec.formula)
     y, _ = conv_act(*tensors, layer, spec.formula)
     return y

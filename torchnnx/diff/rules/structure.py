@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._core.internals import unsafe_view
 from torchnnx.diff.jet import Jet, channels_of, leader, require, with_rank
-from torchnnx.diff.rules.table import IN_PLACE, computes, follows
+from torchnnx.diff.rules.table import FOLLOWING, IN_PLACE, computes, follows
 
 Op = Callable[..., Any]
 
@@ -61,12 +62,24 @@ def _reshape(_: Op, result: Tensor, input: Jet, *args: Any, **kwargs: Any) -> li
     return [input.holding(channels, fitting[0] if fitting else -1)]
 
 
+FOLLOWING[unsafe_view] = _reshape
+
+
 @follows("expand", "expand_as", "broadcast_to", "contiguous", "clone", "positive")
 @follows("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda")
 def _same_values(_: Op, result: Tensor, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
     require(result.device == input.channels.device and result.is_floating_point())
     channels = with_rank(input.channels.to(result.dtype), result.ndim)
     return [input.holding(channels.expand(-1, *result.shape))]
+
+
+@computes("fill")
+def _fill(input: Jet, value: float) -> Jet:
+    require(isinstance(value, (int, float)))
+    channels = input.channels
+    return input.holding(
+        torch.cat([torch.full_like(channels[:1], value), torch.zeros_like(channels[1:])])
+    )
 
 
 @computes("cumsum")

@@ -1,0 +1,14 @@
+"""Whole programs behave on our ops as on stock's, to order 3."""
+
+import pytest
+from programs import compare
+
+PARTS = 4
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.*create_graph")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_drawn_programs(part, pytestconfig):
+    first, count = pytestconfig.getoption("--first-seed"), pytestconfig.getoption("--cases")
+    for seed in range(first + part * count, first + (part + 1) * count):
+        compare(seed)
