@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <new>
 
+#include "cpu/common/tuning.h"
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -14,7 +16,7 @@ constexpr std::size_t kCacheLine = 64;
 #ifdef TORCHNNX_SANITIZED
 constexpr std::size_t kKeptBytes = 0;  // a reused, larger block would hide an overrun
 #else
-constexpr std::size_t kKeptBytes = 16 << 20;
+constexpr std::size_t kKeptBytes = tuning::threads::kKeptScratchBytes;
 #endif
 
 struct Pool {

@@ -2,6 +2,7 @@
 // reads its line from memory, which is a third of an activation's traffic.
 #pragma once
 
+#include "cpu/common/tuning.h"
 #include "cpu/simd.h"
 
 #ifdef __x86_64__
@@ -20,10 +21,9 @@ TORCHNNX_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
       static_cast<int>(Level));
 }
 
-// A smaller result may still be in the last-level cache when the next op reads it.
 inline bool worth_streaming(const void* result, int64_t bytes) {
-  constexpr int64_t kLeastBytes = 8 << 20;
-  return bytes >= kLeastBytes && reinterpret_cast<std::uintptr_t>(result) % kVectorBytes == 0;
+  return bytes >= tuning::streaming::kLeastBytes &&
+         reinterpret_cast<std::uintptr_t>(result) % kVectorBytes == 0;
 }
 
 // `to` is aligned to a vector.

@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "core/context.h"
-#include "core/portable.h"
+#include "cpu/common/tuning.h"
 
 namespace torchnnx::cpu {
 
@@ -17,8 +17,7 @@ void run_on_threads(int threads, void (*work)(void*), void* state);
 
 // How many threads are worth waking for a job of roughly `cycles` in `tasks` parts.
 inline int useful_threads(const Context& context, int64_t tasks, double cycles) {
-  constexpr double kCyclesPerThread = 20000;
-  const double most = std::min<double>(context.threads, cycles / kCyclesPerThread);
+  const double most = std::min<double>(context.threads, cycles / tuning::threads::kCyclesPerThread);
   return static_cast<int>(std::max<int64_t>(1, std::min(tasks, static_cast<int64_t>(most))));
 }
 

@@ -10,12 +10,9 @@
 namespace torchnnx::TORCHNNX_ISA {
 namespace {
 
-constexpr int kDepth = 16;                // additions before a sum moves to float64
-constexpr int kAccumulators = 4;          // independent vector sums
-constexpr int64_t kTaskElements = 32768;  // the least that a task is worth
-constexpr int64_t kLongRun = 128;         // from here on, one channel's run is summed on its own
-constexpr int64_t kColumnsPerTask = 1024;
-constexpr int64_t kMostParts = 64;
+using namespace tuning::channel_sum;
+
+constexpr int kAccumulators = 4;  // independent vector sums
 
 template <class V>
 TORCHNNX_INLINE void add_to(double* totals, V sum) {

@@ -32,12 +32,11 @@ struct Step {
     for (int j = 0; j < kVectors; ++j) body(j);
   }
 
-  // Further ahead than the processor looks by itself while it has this much to compute.
   TORCHNNX_INLINE void prefetch(const T* operand) const {
-    constexpr int kBytesAhead = 2048, kCacheLine = 64;
+    constexpr int kCacheLine = 64;
     TORCHNNX_UNROLL
     for (int offset = 0; offset < kVectors * kVectorBytes; offset += kCacheLine)
-      TORCHNNX_ISA::prefetch(operand + at[0], kBytesAhead + offset);
+      TORCHNNX_ISA::prefetch(operand + at[0], tuning::activation::kBytesAhead + offset);
   }
 };
 

@@ -9,10 +9,7 @@
 namespace torchnnx::TORCHNNX_ISA {
 namespace {
 
-// The staged operands of a block stay in the first-level cache.
-constexpr int64_t kBlock = 1024;
-// The longest repeating operand that is staged once and for all.
-constexpr int64_t kLongestPeriod = 16 * kBlock;
+using namespace tuning::activation;
 
 template <class To, class From>
 TORCHNNX_INLINE void copy_converted(To* to, const From* from, int64_t stride, int64_t count) {
@@ -118,7 +115,6 @@ class Reader {
 
 template <class Stored, class T>
 void run_blocks(const Context& context, const Pointwise& op) {
-  constexpr double kCyclesPerElement = 1;
   const Activator<T> activator(op.activation, op.order, op.parameter_order);
   const int64_t total = op.numel();
   const bool streams = std::is_same_v<Stored, T> && op.result != op.x.data &&

@@ -20,7 +20,7 @@ TORCHNNX_INLINE void scale_block(T* result, const T* values, std::uint8_t* signs
   Words words[kParts] = {};
   if constexpr (!Records) memcpy(words, signs, kLineBytes);
   for (int row = 0; row < static_cast<int>(8 * sizeof(A)); ++row) {
-    prefetch(values, 2048);
+    prefetch(values, tuning::activation::kBytesAhead);
     TORCHNNX_UNROLL
     for (int part = 0; part < kParts; ++part, values += kLanes<A>, result += kLanes<A>) {
       const V value = load(values);

@@ -89,7 +89,7 @@ class Worker {
   }
 
   void multiply_unpadded(const Task& task, const Point& covered, A* sums) {
-    const auto [output, width] = task.outputs;  // a diagonal's block is one panel
+    const auto [output, width] = task.outputs;  // a depthwise block is one panel
     const A* weights = panel(0, output, 0);
     const int64_t pitch = s.panel_width(output);
     const Pixels<const A> source = planes_->read(task.tile, task.outputs);
@@ -182,8 +182,8 @@ void correlate(const Context& context, const Correlation& c) {
 
   // With few tiles, packing a panel just before its use is cheaper than a pass over all of them.
   const int64_t packed_elements = s.packed_offset(s.groups, 0, 0);
-  const bool shared =
-      (s.tiling.count() > 2 || s.diagonal) && packed_elements * sizeof(A) <= kMostSharedBytes;
+  const bool shared = (s.tiling.count() > 2 || s.depthwise) &&
+                      packed_elements * sizeof(A) <= tuned::kMostSharedBytes;
   const cpu::Scratch<A> packed(shared ? packed_elements : 0);
   cpu::parallel(context, shared ? s.groups * s.panels() : 0, packed_elements,
                 [&](cpu::TaskQueue& queue) {

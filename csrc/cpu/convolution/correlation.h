@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/convolution.h"
-#include "cpu/convolution/copy.h"
+#include "cpu/convolution/boxes.h"
 #include "cpu/convolution/plan.h"
 #include "cpu/scratch.h"
 #include "cpu/simd.h"
@@ -43,9 +43,6 @@ struct Correlation {
     read_box(weight, offset, to, box_of_weights(weight, inputs, outputs, width));
   }
 };
-
-// Weights are packed once for all threads only up to this size.
-constexpr int64_t kMostSharedBytes = 32 << 20;
 
 // A bias or a parameter with room for a vector load at any channel; zeros if it is absent.
 template <class A>

@@ -122,7 +122,7 @@ class Worker {
     if (s.slides && !is_first) std::fill_n(sums = tile_sums_.data(), elements, A{});
     for (int64_t g = 0; g < b.groups.count; ++g)
       for (int64_t done = 0; done < b.outputs.count; done += s.panel) {
-        p.table = staged + (s.diagonal ? done : g * s.inputs * s.layout.channel_stride);
+        p.table = staged + (s.depthwise ? done : g * s.inputs * s.layout.channel_stride);
         p.panel = y_tile_.data() + (g * s.outputs + done) * channel_stride;
         p.columns = static_cast<int>(ceil_div(std::min(s.panel, b.outputs.count - done), s.column));
         p.result = sums + (g * s.input_block * s.taps * s.blocks.pitch + done) * sum_lanes_;
@@ -172,7 +172,7 @@ template <class A>
 void filter_gradient(const Context& context, const Plan& plan, int64_t groups, const View& x,
                      const View& y, const View& weight, Algorithm algorithm) {
   const Lanes lanes = choose_lanes(algorithm, plan, groups, x, y, true);
-  if (lanes == Lanes::groups && needs_no_padding<A>(plan, x) && needs_no_padding<A>(plan, y))
+  if (lanes == Lanes::depthwise && needs_no_padding<A>(plan, x) && needs_no_padding<A>(plan, y))
     return unpadded_filter_gradient<A>(context, plan, x, y, weight);
   const FilterSchedule<A> s{plan, groups, x, y, weight, lanes};
   sum_in_slabs<A>(context, s.blocks, s.tiling, [&] { return Worker<A>(s); });

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "cpu/convolution/lanes.h"
-#include "cpu/convolution/product.h"
 #include "cpu/convolution/slabs.h"
+#include "cpu/convolution/sliding.h"
+#include "cpu/convolution/unpadded.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 
@@ -22,27 +23,31 @@ struct FilterSchedule {
   const View &x, &y, &weight;
   const Lanes lanes;
   // A depthwise layer with its groups in the lanes counts as one group with many outputs.
-  const bool diagonal = lanes == Lanes::groups, planar = lanes == Lanes::pixels;
-  const int64_t groups = diagonal ? 1 : layer_groups;
+  const bool depthwise = lanes == Lanes::depthwise, planar = lanes == Lanes::pixels;
+  const int64_t groups = depthwise ? 1 : layer_groups;
   const int64_t inputs = weight.size[1], outputs = y.channels() / groups, taps = weight.pixels();
-  const Form form = diagonal ? Form::diagonal
-                    : planar ? Form::vector_by_vector
-                             : Form::scalar_by_vector;
+  const Form form = depthwise ? Form::depthwise
+                    : planar  ? Form::vector_by_vector
+                              : Form::scalar_by_vector;
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
-  const bool slides =
-      ((diagonal && taps > 9) || (planar && outputs == 1)) && y.size[3] >= 3 && has_series(plan[1]);
+  const bool slides = ((depthwise && taps > kMostUnpaddedTaps) || (planar && outputs == 1)) &&
+                      y.size[3] >= 3 && has_series(plan[1]);
   const int64_t panel = column * (slides ? ceil_div(outputs, column)
                                          : panel_columns(form, ceil_div(outputs, column)));
   const bool waits_for_memory = looks_ahead(lanes, x);
 
   const int64_t input_block =
-      even_part(inputs, std::max<int64_t>(std::min<int64_t>(planar ? 16 : 256, 576 / taps), 1),
-                taps <= 36    ? 16
-                : taps <= 144 ? 4
-                              : 1);
+      even_part(inputs,
+                std::max<int64_t>(
+                    std::min<int64_t>(planar ? tuned::kPlanarBlockChannels : tuned::kBlockInputs,
+                                      tuned::kBlockRows / taps),
+                    1),
+                16 * taps <= tuned::kBlockRows  ? 16
+                : 4 * taps <= tuned::kBlockRows ? 4
+                                                : 1);
   const int64_t output_block = even_part(outputs, most_outputs(), slides ? column : panel);
   const int64_t group_block = group_block_size();
-  const int64_t staged_channels = diagonal ? output_block : group_block * input_block;
+  const int64_t staged_channels = depthwise ? output_block : group_block * input_block;
   const int64_t y_block = (group_block - 1) * outputs + round_up(output_block, column);
   const Tiling tiling = bounded_tiling(plan, x, tile_positions(), planar ? L : 1, staged_channels);
   const StageLayout layout{plan, x, tiling.size, staged_channels, arrangement()};
@@ -52,44 +57,50 @@ struct FilterSchedule {
 
   // Under a large window, few channels to a block leave room for a tile that is many rows high.
   int64_t most_outputs() const {
-    if (planar) return 16;
-    return taps > 576 ? 1 : diagonal && taps > 9 ? 32 : 128;
+    if (planar) return tuned::kPlanarBlockChannels;
+    return taps > tuned::kBlockRows                ? 1
+           : depthwise && taps > kMostUnpaddedTaps ? tuned::kSlidingChannels
+                                                   : tuned::kOutputBlock;
   }
 
   int64_t group_block_size() const {
-    if (input_block < inputs || output_block < outputs || taps > 576) return 1;
+    if (input_block < inputs || output_block < outputs || taps > tuned::kBlockRows) return 1;
     const bool interleaved = runs_along_channels(x) || runs_along_channels(y);
     const int64_t channels =
-        interleaved ? 16
-                    : std::min<int64_t>(1024 / std::max<int64_t>(y.batch() * y.pixels(), 1), 16);
-    return even_part(
-        groups, std::max<int64_t>(std::min(channels / std::min(inputs, outputs), 64 / outputs), 1));
+        interleaved ? tuned::kGroupedChannels
+                    : std::min(tuned::kSlabPositions / std::max<int64_t>(y.batch() * y.pixels(), 1),
+                               tuned::kGroupedChannels);
+    return even_part(groups, std::max<int64_t>(std::min(channels / std::min(inputs, outputs),
+                                                        tuned::kPlanarOutputBlock / outputs),
+                                               1));
   }
 
   // In a planar stage the sum runs along memory, which is worth a transposition unless the GEMM
   // reads each element only once.
   Arrangement arrangement() const {
     // A copy gains nothing for long rows, or for elements that one panel reads once.
-    const bool streams = (x.stride[4] == 1 && x.size[4] >= 16) || (taps == 1 && outputs <= panel);
+    const bool streams =
+        (x.stride[4] == 1 && x.size[4] >= tuned::kLongRow) || (taps == 1 && outputs <= panel);
     if (lanes == Lanes::channels && streams && is_readable_in_place(plan, x))
       return Arrangement::in_place;
-    const bool planar_is_better = !runs_along_channels(x) || (taps > 1 && inputs >= 8);
+    const bool planar_is_better =
+        !runs_along_channels(x) || (taps > 1 && inputs >= tuned::kWideInputs);
     if (lanes == Lanes::channels && planar_is_better && x.size[4] >= 4) return Arrangement::planar;
     return arrangement_for(lanes, x, staged_channels);
   }
 
   // The tile's part of a panel, and of a block of rows, share the L1 cache.
   int64_t tile_positions() const {
-    if (planar) return std::min<int64_t>(4096, 16384 / y_block);
-    if (slides) return 1024;
+    if (planar) return std::min(tuned::kPlanarTilePositions, tuned::kPlanarTileElements / y_block);
+    if (slides) return tuned::kSlidingTilePositions;
     return lanes == Lanes::channels && runs_along_channels(x) &&
                    arrangement() != Arrangement::planar
-               ? 128
-               : 256;
+               ? tuned::kFilterTilePositions / 2
+               : tuned::kFilterTilePositions;
   }
 
   Range x_channels(const Block& b) const {
-    if (diagonal) return b.outputs;
+    if (depthwise) return b.outputs;
     return {b.groups.first * inputs + b.inputs.first,
             (b.groups.count - 1) * inputs + b.inputs.count};
   }

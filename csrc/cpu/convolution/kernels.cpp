@@ -7,9 +7,6 @@
 namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
 
-// A tile holds every phase of its positions, so only this many are computed together.
-constexpr int64_t kMostPhases = 1024;
-
 template <class A>
 void correlate_best(const Context& context, const Correlation& c) {
   if (const int side = winograd::window_side(c.algorithm, c.plan, c.inputs(), c.outputs()))
@@ -63,8 +60,7 @@ void filter_gradient_best(const Context& context, const Convolution& convolution
   merge_pointwise_axes(window, x, y);
   const Plan plan = forward_plan(window);
   const int64_t groups = convolution.groups;
-  // With few positions, transforming the sums back would cost more than the products save.
-  const int side = y.batch() * y.pixels() < 256
+  const int side = y.batch() * y.pixels() < tuning::winograd::kFewestFilterPositions
                        ? 0
                        : winograd::window_side(convolution.algorithm, plan, weight.size[1],
                                                y.channels() / groups);
@@ -92,7 +88,7 @@ void conv_data_grad(const Context& context, const Convolution& convolution, cons
   // A lone window has no stride to speak of; this one gives each tap a phase to itself.
   for (WindowAxis& axis : window.axis)
     if (axis.output == 1) axis.stride = axis.dilation == 1 ? axis.kernel : 1;
-  run_phases(context, c, window, kAxes - 1, kMostPhases);
+  run_phases(context, c, window, kAxes - 1, tuned::kMostPhases);
 }
 
 void conv_filter_grad(const Context& context, const Convolution& convolution, const View& x,

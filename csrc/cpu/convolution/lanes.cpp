@@ -13,7 +13,9 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
   const int64_t transposed_lanes = source.dtype == DType::float64 ? 4 : 8;  // more gain little
   const int64_t inputs = source.channels() / groups, outputs = result.channels() / groups;
   // Wide groups fill the GEMM's lanes, and only the GEMM is blocked for them.
-  if (algorithm == Algorithm::automatic && outputs >= lanes && inputs >= 8) return Lanes::channels;
+  if (algorithm == Algorithm::automatic && outputs >= lanes && inputs >= tuned::kWideInputs)
+    return Lanes::channels;
+  using namespace tuned::cycles;
   // All figures are cycles for one group and one element of the result.
   double depth = inputs, source_elements = inputs;
   for (const AxisPlan& axis : plan) {
@@ -25,44 +27,46 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
     const auto move = [&](const View& view) {
       const bool transposes = view.channels() > 1 && runs_along_channels(view) != along_channels;
       if (channels_moved < 4 && (transposes || along_channels)) return 1.0;
-      return (transposes ? 3.0 / std::min(lanes, transposed_lanes) : 1.0 / lanes) +
-             (along_channels && !transposes ? 0 : 2.0 / width);
+      return (transposes ? kTransposedVector / std::min(lanes, transposed_lanes) : 1.0 / lanes) +
+             (along_channels && !transposes ? 0 : kRow / width);
     };
     return source_elements * move(source) + outputs * move(result);
   };
   const auto products = [&](double vectors, double cycles) {
-    return vectors * (depth * cycles + 3);
+    return vectors * (depth * cycles + kSum);
   };
 
   const double pixel_vectors = 1.0 * outputs * ceil_div(width, lanes) / width;
   Lanes best = Lanes::pixels;
   // Unless the product slides, a filter gradient loads whole vectors of both operands.
   const bool reuses_loads = outputs == 1 ? plan[1].taps.size() > 1 : !is_filter_gradient;
-  double least =
-      products(pixel_vectors, reuses_loads ? 0.58 : 0.78) + moves(false, result.channels());
+  double least = products(pixel_vectors, reuses_loads ? kPixelTerm : kPixelTermOfTwoLoads) +
+                 moves(false, result.channels());
   const auto consider = [&](Lanes choice, double cycles) {
     if (cycles < least) best = choice, least = cycles;
   };
   if (inputs == 1 && outputs == 1) {
     // Whole planes are transposed in the widest squares, with no rows to begin and end.
     const bool moves_planes = has_small_window(plan) && has_small_planes(plan) && groups >= lanes;
-    const double plane_moves = (source_elements + 1) * (is_filter_gradient ? 1.5 : 2.2) / lanes;
-    consider(Lanes::groups,
-             products(1.0 * ceil_div(groups, lanes) / groups, 0.6) +
+    const double plane_moves =
+        (source_elements + 1) * (is_filter_gradient ? kPlaneIn : kPlaneInAndOut) / lanes;
+    consider(Lanes::depthwise,
+             products(1.0 * ceil_div(groups, lanes) / groups, kDepthwiseTerm) +
                  std::min(moves(true, groups), moves_planes ? plane_moves : HUGE_VAL));
   }
   if (algorithm == Algorithm::automatic)
-    consider(Lanes::channels, products(ceil_div(outputs, lanes), outputs <= lanes ? 0.6 : 0.5) +
-                                  moves(true, result.channels()));
+    consider(Lanes::channels,
+             products(ceil_div(outputs, lanes), outputs <= lanes ? kNarrowGemmTerm : kGemmTerm) +
+                 moves(true, result.channels()));
   return best;
 }
 
 Arrangement arrangement_for(Lanes lanes, const View& source, int64_t channels) {
   if (lanes == Lanes::pixels) return Arrangement::planar_vectors;
-  if (lanes == Lanes::groups) return Arrangement::channels_last;
+  if (lanes == Lanes::depthwise) return Arrangement::channels_last;
   // A GEMM reads single elements, so either will do.
-  return channels < 8 && !runs_along_channels(source) ? Arrangement::planar
-                                                      : Arrangement::channels_last;
+  return channels < tuned::kWideInputs && !runs_along_channels(source) ? Arrangement::planar
+                                                                       : Arrangement::channels_last;
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution

@@ -6,10 +6,11 @@
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 
+// Algorithm::im2col allows only the first, and Algorithm::direct only the others.
 enum class Lanes {
-  channels,  // "im2col": a GEMM whose columns are one group's result channels
-  pixels,    // "direct": neighbours along the width, for few channels to a group
-  groups,    // "direct": the channels of a depthwise layer
+  channels,   // a GEMM whose columns are one group's result channels
+  pixels,     // neighbours along the width, for few channels to a group
+  depthwise,  // the channels of a depthwise layer
 };
 
 inline bool runs_along_channels(const View& view) {
@@ -25,7 +26,8 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
 // short for the processor's prefetcher; for the rest, it pays only beyond the caches.
 inline bool looks_ahead(Lanes lanes, const View& source) {
   const int64_t bytes = source.numel() * size_of(source.dtype);
-  return lanes == Lanes::pixels ? bytes > (1 << 20) : lanes == Lanes::channels && bytes > (4 << 20);
+  return lanes == Lanes::pixels ? bytes > tuned::kCachedPlanarBytes
+                                : lanes == Lanes::channels && bytes > tuned::kCachedGemmBytes;
 }
 
 // How to stage `channels` channels of the source at a time.

@@ -51,19 +51,6 @@ void merge_pointwise_axes(Window& window, View& x, View& y) {
     window.axis[axis].input = window.axis[axis].output = x.size[2 + axis];
 }
 
-void append_offsets(std::vector<int64_t>& offsets, int64_t origin, const Point& size,
-                    const Point& strides) {
-  const int64_t count = volume(size), width = size[3], step = strides[3];
-  offsets.resize(offsets.size() + count);
-  int64_t* next = offsets.data() + offsets.size() - count;
-  for (int64_t n = 0; n < size[0]; ++n)
-    for (int64_t d = 0; d < size[1]; ++d)
-      for (int64_t h = 0; h < size[2]; ++h) {
-        const int64_t row = origin + dot({n, d, h, 0}, strides);
-        for (int64_t w = 0; w < width; ++w) *next++ = row + w * step;
-      }
-}
-
 Tile source_of(const Plan& plan, Tile tile) {
   for (int axis = 0; axis < kAxes; ++axis) {
     const AxisPlan& along = plan[axis];
@@ -85,8 +72,9 @@ Tiling::Tiling(int64_t batch, const Plan& plan, int64_t positions, const Point& 
     int64_t limit = room;
     // A tile several rows high reads fewer rows twice than a long, flat one.
     if (axis == kAxes && plan[1].taps.size() > 1)
-      limit = std::min(room / multiples[2],
-                       std::max<int64_t>(64, room / std::min<int64_t>(total[2], 8)));
+      limit = std::min(
+          room / multiples[2],
+          std::max<int64_t>(tuned::kNarrowestTile, room / std::min(total[2], tuned::kTileRows)));
     size[axis] = even_part(total[axis], limit, multiples[axis]);
     counts[axis] = ceil_div(total[axis], size[axis]);
     room = std::max<int64_t>(room / size[axis], 1);

@@ -6,8 +6,13 @@
 #include <vector>
 
 #include "core/window.h"
+#include "cpu/common/blocks.h"
+#include "cpu/common/offsets.h"
+#include "cpu/common/tuning.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
+
+namespace tuned = tuning::convolution;
 
 // Position q of a phase adds weight[index] * source[q * step + offset] for each of its taps, and
 // is element q * phases + phase of the result. The forward pass has one phase. A strided data
@@ -34,47 +39,12 @@ AxisPlan backward_plan(const WindowAxis& axis, int64_t phase);
 // long row as far as their strides allow.
 void merge_pointwise_axes(Window& window, View& x, View& y);
 
-// Sample, depth, height and width.
-using Point = std::array<int64_t, 1 + kAxes>;
-
-inline int64_t volume(const Point& point) { return point[0] * point[1] * point[2] * point[3]; }
-inline int64_t dot(const Point& a, const Point& b) {
-  return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
-}
 inline Point strides_of(const View& view) {
   return {view.stride[0], view.stride[2], view.stride[3], view.stride[4]};
 }
 inline int64_t offset_of(const View& view, const Point& point, int64_t channel) {
   return dot(point, strides_of(view)) + channel * view.stride[1];
 }
-// The strides of a dense array whose innermost step is `unit`.
-inline Point dense_strides(const Point& size, int64_t unit) {
-  return {unit * size[3] * size[2] * size[1], unit * size[3] * size[2], unit * size[3], unit};
-}
-
-// Appends origin + dot(point, strides) for every point of a box.
-void append_offsets(std::vector<int64_t>& offsets, int64_t origin, const Point& size,
-                    const Point& strides);
-
-// The largest part when `total` is cut into the fewest even parts of at most about `limit`.
-inline int64_t even_part(int64_t total, int64_t limit, int64_t multiple = 1) {
-  if (total <= limit) return std::max<int64_t>(total, 1);
-  const int64_t parts = ceil_div(total, std::max(limit, multiple));
-  return std::min(total, round_up(ceil_div(total, parts), multiple));
-}
-
-struct Range {
-  int64_t first, count;
-};
-
-// Takes the last digit off a task's number: which block of `size` items out of `total` it has.
-inline Range take_block(int64_t& task, int64_t total, int64_t size) {
-  if (total <= size) return {0, total};
-  const int64_t blocks = ceil_div(total, size), first = task % blocks * size;
-  task /= blocks;
-  return {first, std::min(size, total - first)};
-}
-
 struct Tile {
   Point origin, size;
 };

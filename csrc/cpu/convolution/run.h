@@ -3,7 +3,7 @@
 // order.
 #pragma once
 
-#include "cpu/convolution/product.h"
+#include "cpu/common/product.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 

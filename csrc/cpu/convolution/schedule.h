@@ -3,7 +3,7 @@
 
 #include "cpu/convolution/correlation.h"
 #include "cpu/convolution/lanes.h"
-#include "cpu/convolution/product.h"
+#include "cpu/convolution/sliding.h"
 #include "cpu/convolution/unpadded.h"
 #include "cpu/threads.h"
 
@@ -29,27 +29,28 @@ struct Task {
 template <class A>
 struct Schedule {
   static constexpr int64_t L = kLanes<A>;
-  // A panel of weights this deep stays in the L1 cache.
-  static constexpr int64_t kChainLength = 288;
 
   const Correlation& c;
   const Lanes lanes = choose_lanes(c.algorithm, c.plan, c.groups, c.source, c.result);
   // A depthwise layer with its groups in the lanes counts as one group with many outputs.
-  const bool diagonal = lanes == Lanes::groups, planar = lanes == Lanes::pixels;
-  const int64_t groups = diagonal ? 1 : c.groups, outputs = diagonal ? c.groups : c.outputs();
+  const bool depthwise = lanes == Lanes::depthwise, planar = lanes == Lanes::pixels;
+  const int64_t groups = depthwise ? 1 : c.groups, outputs = depthwise ? c.groups : c.outputs();
   const int64_t inputs = c.inputs(), taps = c.weight.pixels();
-  const Form form = diagonal ? Form::diagonal
-                    : planar ? Form::vector_by_scalar
-                             : Form::scalar_by_vector;
-  const bool streams_pixels = diagonal && taps <= kMostUnpaddedTaps;
+  const Form form = depthwise ? Form::depthwise
+                    : planar  ? Form::vector_by_scalar
+                              : Form::scalar_by_vector;
+  const bool streams_pixels = depthwise && taps <= kMostUnpaddedTaps;
   const bool unpadded = streams_pixels && needs_no_padding<A>(c.plan, c.source);
   const bool copies_planes = unpadded && !needs_no_copy<A>(c.plan, c.source);
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
   const int64_t panel = panel_size();
   const int64_t chunk = chunk_size(), chunks = std::max<int64_t>(ceil_div(inputs, chunk), 1);
   const int64_t group_block = group_block_size();
-  int64_t output_block = diagonal ? panel : even_part(outputs, planar ? 64 : 128, panel);
-  const int64_t staged_channels = unpadded ? 0 : diagonal ? output_block : group_block * chunk;
+  int64_t output_block =
+      depthwise
+          ? panel
+          : even_part(outputs, planar ? tuned::kPlanarOutputBlock : tuned::kOutputBlock, panel);
+  const int64_t staged_channels = unpadded ? 0 : depthwise ? output_block : group_block * chunk;
   const double cycles;
   const int threads;
   const Tiling tiling = make_tiling();
@@ -65,8 +66,8 @@ struct Schedule {
                c.weight.numel()),
         threads(cpu::useful_threads(context, c.result.numel(), cycles)) {
     // A task with several groups has all their outputs, which are then one range of channels.
-    while (threads > 1 && tasks() < 4 * threads && output_block > 2 * panel && !diagonal &&
-           group_block == 1)
+    while (threads > 1 && tasks() < tuned::kTasksPerThread * threads && output_block > 2 * panel &&
+           !depthwise && group_block == 1)
       output_block = round_up(ceil_div<int64_t>(output_block, 2), panel);
     for (int64_t i = 0; i < c.phase_count(); ++i) chains.push_back(make_chain(c.phase(i)));
     const std::vector<int64_t>& order = chains[0].taps;
@@ -82,7 +83,7 @@ struct Schedule {
             tiling[index]};
   }
   Range source_channels(const Task& task, int64_t input) const {
-    if (diagonal) return task.outputs;
+    if (depthwise) return task.outputs;
     return {task.groups.first * inputs + input,
             (task.groups.count - 1) * inputs + chunk_width(input)};
   }
@@ -113,7 +114,7 @@ struct Schedule {
   void pack(int64_t group, int64_t output, int64_t input, A* packed, A* spare) const {
     const int64_t width = panel_width(output), count = chunk_width(input);
     const Span span{std::min(panel, outputs - output),
-                    diagonal ? c.group_stride : c.weight.stride[0], 1};
+                    depthwise ? c.group_stride : c.weight.stride[0], 1};
     c.read_weights(group * c.group_stride + output * span.in_tensor + input * c.weight.stride[1],
                    count, span, width, natural_order ? packed : spare);
     if (natural_order) return;
@@ -133,14 +134,17 @@ struct Schedule {
  private:
   int64_t panel_size() const {
     const int64_t columns = ceil_div(outputs, column);
-    if (!diagonal) return column * panel_columns(form, columns);
+    if (!depthwise) return column * panel_columns(form, columns);
     if (unpadded) return round_up(unpadded_channels<A>(c.plan, outputs, copies_planes), L);
     // A small window waits for memory, and streams whole pixels; a large one stays in the L1 cache.
-    return column * even_part(columns, (streams_pixels ? 256 : 32) / L);
+    return column *
+           even_part(columns,
+                     (streams_pixels ? tuned::kStreamedChannels : tuned::kSlidingChannels) / L);
   }
 
   int64_t chunk_size() const {
-    const int64_t limit = std::max<int64_t>(kChainLength / ceil_div(taps, c.phase_count()), 1);
+    const int64_t limit =
+        std::max<int64_t>(tuned::kChainLength / ceil_div(taps, c.phase_count()), 1);
     return even_part(inputs, limit, limit >= 32 ? 16 : limit >= 16 ? 8 : limit >= 4 ? 4 : 1);
   }
 
@@ -149,24 +153,30 @@ struct Schedule {
     if (chunks > 1 || groups == 1) return 1;
     const int64_t narrowest = std::max<int64_t>(std::min(inputs, outputs), 1);
     const bool interleaved = runs_along_channels(c.source) || runs_along_channels(c.result);
-    const int64_t channels = interleaved ? 16 : std::min<int64_t>(4096 / c.result.pixels(), 16);
-    return even_part(groups, std::max<int64_t>(std::min(channels / narrowest, 128 / outputs), 1));
+    const int64_t channels = interleaved ? tuned::kGroupedChannels
+                                         : std::min(tuned::kPlanarTilePositions / c.result.pixels(),
+                                                    tuned::kGroupedChannels);
+    return even_part(groups, std::max<int64_t>(
+                                 std::min(channels / narrowest, tuned::kOutputBlock / outputs), 1));
   }
 
   Tiling make_tiling() const {
     const bool is_buffered = !unpadded || !writes_in_place(1);
     const int64_t fits =
-        is_buffered ? (160 << 10) / sizeof(A) / (group_block * output_block) : INT64_MAX;
-    const int64_t room = std::min<int64_t>(fits, planar ? 4096 : 512);
+        is_buffered ? tuned::kTileBytes / sizeof(A) / (group_block * output_block) : INT64_MAX;
+    const int64_t room =
+        std::min<int64_t>(fits, planar ? tuned::kPlanarTilePositions : tuned::kTilePositions);
     const int64_t splits =
-        ceil_div(groups, group_block) * ceil_div(outputs, diagonal ? output_block : 2 * panel);
+        ceil_div(groups, group_block) * ceil_div(outputs, depthwise ? output_block : 2 * panel);
     // A tile holds every phase of its positions.
-    const int64_t least = std::min<int64_t>(32, 8192 / c.phase_count());
+    const int64_t least =
+        std::min(tuned::kFewestPositions, tuned::kMostTilePixels / c.phase_count());
     for (int64_t positions = std::max(room / c.phase_count(), least);; positions /= 2) {
       const Tiling candidate =
           unpadded ? unpadded_tiling(c.source.batch(), c.plan, positions, copies_planes)
                    : bounded_tiling(c.plan, c.source, positions, planar ? L : 1, staged_channels);
-      if (threads == 1 || candidate.count() * splits >= 4 * threads || positions < 64)
+      if (threads == 1 || candidate.count() * splits >= tuned::kTasksPerThread * threads ||
+          positions < 2 * tuned::kFewestPositions)
         return candidate;
     }
   }

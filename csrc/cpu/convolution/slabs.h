@@ -2,10 +2,8 @@
 // of positions, tiles in order within a slab, and slabs in order.
 #pragma once
 
-#include "cpu/convolution/copy.h"
-#include "cpu/scratch.h"
-#include "cpu/simd.h"
-#include "cpu/threads.h"
+#include "cpu/common/sums.h"
+#include "cpu/convolution/boxes.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 
@@ -51,11 +49,11 @@ struct WeightBlocks {
 
 // Enough tasks for many cores, while a slab's own sums stay cheap next to its products.
 inline int64_t slab_count(const WeightBlocks& blocks, const Tiling& tiling, int64_t element_bytes) {
-  constexpr int64_t kEnoughTasks = 64, kMostBytes = 24 << 20;
-  const int64_t most =
-      std::min({kEnoughTasks / blocks.count(), tiling.count(),
-                volume(tiling.total) / (blocks.elements() > 8192 ? 1024 : 256),
-                kMostBytes / element_bytes / (blocks.count() * blocks.elements())});
+  const int64_t positions =
+      blocks.elements() > tuned::kSmallBlock ? tuned::kSlabPositions : tuned::kSmallSlabPositions;
+  const int64_t most = std::min(
+      {tuned::kEnoughSlabTasks / blocks.count(), tiling.count(), volume(tiling.total) / positions,
+       tuned::kMostSlabBytes / element_bytes / (blocks.count() * blocks.elements())});
   int64_t count = 1;
   while (2 * count <= most) count *= 2;
   return count;
@@ -68,15 +66,13 @@ void sum_in_slabs(const Context& context, const WeightBlocks& blocks, const Tili
                   MakeWorker make_worker) {
   constexpr int64_t L = kLanes<A>;
   const int64_t slabs = slab_count(blocks, tiling, sizeof(A)), count = blocks.count();
-  const int64_t elements = blocks.elements(), slab_elements = round_up(count * elements, L);
+  const int64_t elements = blocks.elements();
   const View& weight = blocks.weight;
   const double cycles =
       volume(tiling.total) * (weight.numel() + 8.0 * weight.size[0]) / L + weight.numel();
-  const cpu::Scratch<A> partial(slabs == 1 ? 0 : slabs * slab_elements);
+  const SlabSums<A> partial(slabs, slabs == 1 ? 0 : count * elements);
   const auto slab_of = [&](int64_t task) {
-    const int64_t first = tiling.count() * (task / count) / slabs,
-                  end = tiling.count() * (task / count + 1) / slabs;
-    return Slab{blocks[task % count], {first, end - first}};
+    return Slab{blocks[task % count], part_of(tiling.count(), slabs, task / count)};
   };
 
   cpu::parallel(context, slabs * count, cycles, [&](cpu::TaskQueue& queue) {
@@ -84,22 +80,16 @@ void sum_in_slabs(const Context& context, const WeightBlocks& blocks, const Tili
     const cpu::Scratch<A> own(slabs == 1 ? elements : 0);
     queue.for_each([&](int64_t task) {
       const Slab slab = slab_of(task);
-      A* const sums = slabs == 1 ? own.data()
-                                 : &partial[task / count * slab_elements + task % count * elements];
+      A* const sums = slabs == 1 ? own.data() : partial[task / count] + task % count * elements;
       worker.sum_slab(slab, task + 1 < slabs * count ? slab_of(task + 1) : Slab{}, sums);
       if (slabs == 1) blocks.write(slab.block, sums);
     });
   });
   if (slabs == 1) return;
 
-  cpu::parallel_for(context, slab_elements / L, 0.25 * slabs * slab_elements,
-                    [&](int64_t begin, int64_t end) {
-                      for (int64_t slab = 1; slab < slabs; ++slab)
-                        for (A* total = &partial[begin * L]; total < &partial[end * L]; total += L)
-                          store(total, load(total) + load(total + slab * slab_elements));
-                    });
-  cpu::parallel_for(context, count, slab_elements, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) blocks.write(blocks[i], &partial[i * elements]);
+  const A* const totals = partial.add_up(context);
+  cpu::parallel_for(context, count, count * elements, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) blocks.write(blocks[i], totals + i * elements);
   });
 }
 

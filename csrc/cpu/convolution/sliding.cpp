@@ -1,4 +1,5 @@
-// The product for columns of results: one load of the table serves every tap of a run.
+#include "cpu/convolution/sliding.h"
+
 #include "cpu/convolution/run.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {

@@ -3,7 +3,7 @@
 // tap) is at the sum of three offsets.
 #pragma once
 
-#include "cpu/convolution/copy.h"
+#include "cpu/convolution/boxes.h"
 #include "cpu/convolution/plan.h"
 #include "cpu/scratch.h"
 
@@ -26,15 +26,6 @@ using Series = std::vector<StagedTap>;
 inline StagedTap combine(StagedTap d, StagedTap h, StagedTap w, const View& weight) {
   return {d.offset + h.offset + w.offset,
           (d.index * weight.size[3] + h.index) * weight.size[4] + w.index};
-}
-
-// Room for `count` elements that makes consecutive rows fall into different cache sets.
-template <class A>
-int64_t pitch_for(int64_t count) {
-  constexpr int64_t kLine = 64 / sizeof(A);
-  if (count <= kLine) return count;
-  const int64_t lines = ceil_div(count, kLine);
-  return (lines + (lines % 4 == 0)) * kLine;
 }
 
 // Whether single elements can be read in place: none needs converting, and none is padding.

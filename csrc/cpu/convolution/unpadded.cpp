@@ -8,7 +8,6 @@ namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
 
 constexpr int kMostHeight = 8, kLongestUnpaddedRun = 3;
-constexpr int64_t kBytesAhead = 512, kMostCachedBytes = 8 << 20;
 
 // Neighbouring columns of positions whose runs meet the same padding.
 template <class A>
@@ -111,7 +110,9 @@ Tiling unpadded_tiling(int64_t batch, const Plan& plan, int64_t positions, bool 
   Tiling tiling{batch, plan, positions, {1, 1, plan[1].taps.size() > 1 ? kMostHeight : 1, 1}};
   if (!copies) return tiling;
   tiling.size = tiling.total;
-  tiling.size[0] = even_part(batch, 64 / std::clamp<int64_t>(larger_plane(plan), 1, 64));
+  tiling.size[0] =
+      even_part(batch, tuned::kCopiedPixels /
+                           std::clamp<int64_t>(larger_plane(plan), 1, tuned::kCopiedPixels));
   tiling.counts = {ceil_div(batch, tiling.size[0]), 1, 1, 1};
   return tiling;
 }
@@ -143,7 +144,7 @@ Unpadded<A>::Unpadded(const Plan& plan, const View& source, const View& weight,
       taps_(taps),
       waits_for_memory_(needs_no_copy<A>(plan, source) &&
                         larger_plane(plan) * source.batch() * source.channels() * sizeof(A) >
-                            kMostCachedBytes) {
+                            tuned::kCachedUnpaddedBytes) {
   const int64_t height = weight.size[3], width = weight.size[4];
   PerAxis below{};
   for (int64_t tap : taps) {
@@ -176,7 +177,8 @@ void Unpadded<A>::for_each_stretch(const Tile& positions, int64_t channels, Pixe
   // A step beyond the source is never taken, and could overflow.
   s.row_step = std::min(down.step, down.source) * source.strides[2];
   s.column_step = std::min(across.step, across.source) * source.strides[3];
-  s.columns_ahead = waits_for_memory_ ? ceil_div<int64_t>(kBytesAhead, sizeof(A) * channels) : 0;
+  s.columns_ahead =
+      waits_for_memory_ ? ceil_div<int64_t>(tuned::kUnpaddedBytesAhead, sizeof(A) * channels) : 0;
   std::pair<int64_t, int64_t> rows[kMostUnpaddedTaps], columns[kMostUnpaddedTaps];
   for (int i = 0; i < s.run_count; ++i) {
     rows[i] = inside(down, runs_[i].offset[1], origin[2]);

@@ -1,10 +1,10 @@
-// The diagonal product under a small window, on channels-last pixels that have no padding around
+// The depthwise product under a small window, on channels-last pixels that have no padding around
 // them: a tensor itself, or a copy of its whole planes. A stage would cost as much as the products.
 // It takes a column of positions at a time through all the channels, so that each row is read and
 // written in order.
 #pragma once
 
-#include "cpu/convolution/copy.h"
+#include "cpu/convolution/boxes.h"
 #include "cpu/scratch.h"
 #include "cpu/simd.h"
 
@@ -23,12 +23,15 @@ inline int64_t larger_plane(const Plan& plan) {
   return std::max(source, result);
 }
 
-inline bool has_small_planes(const Plan& plan) { return larger_plane(plan) <= 1024; }
+inline bool has_small_planes(const Plan& plan) { return larger_plane(plan) <= tuned::kSmallPlane; }
 
 // The channels to a task, if no tensor is copied or if some is.
 template <class A>
 int64_t unpadded_channels(const Plan& plan, int64_t channels, bool copies) {
-  return even_part(channels, copies && larger_plane(plan) > 32 ? 64 : 256, kLanes<A>);
+  return even_part(channels,
+                   copies && larger_plane(plan) > tuned::kTinyPlane ? tuned::kCopiedChannels
+                                                                    : tuned::kStreamedChannels,
+                   kLanes<A>);
 }
 
 // In place, a task's last vector overlaps the one before it, so it needs a whole vector.

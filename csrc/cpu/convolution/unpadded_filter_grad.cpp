@@ -1,6 +1,6 @@
 #include "cpu/convolution/filter_grad.h"
-#include "cpu/convolution/product.h"
 #include "cpu/convolution/slabs.h"
+#include "cpu/convolution/sliding.h"
 #include "cpu/convolution/stage.h"
 #include "cpu/convolution/unpadded.h"
 
@@ -48,7 +48,7 @@ void unpadded_filter_gradient(const Context& context, const Plan& plan, const Vi
   };
   const int64_t channels = unpadded_channels<A>(plan, x.channels(), copies);
   const WeightBlocks blocks{weight, 1, 1, 1, channels, round_up<int64_t>(channels, kLanes<A>)};
-  const Tiling tiling = unpadded_tiling(x.batch(), plan, 512, copies);
+  const Tiling tiling = unpadded_tiling(x.batch(), plan, tuned::kTilePositions, copies);
   const StageLayout layout{
       plan, x, {1, 1, 1, 1}, 1, Arrangement::channels_last};  // orders the taps
   std::vector<std::uint8_t> runs;

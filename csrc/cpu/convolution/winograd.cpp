@@ -18,21 +18,23 @@ int64_t series_length(const AxisPlan& axis) {
 }  // namespace
 
 int window_side(Algorithm algorithm, const Plan& plan, int64_t inputs, int64_t outputs) {
-  if (algorithm != Algorithm::automatic || inputs < 16 || outputs < 16) return 0;
+  if (algorithm != Algorithm::automatic || std::min(inputs, outputs) < kFewestChannels) return 0;
   const int64_t side = series_length(plan[1]);
   if ((side != 2 && side != 3) || series_length(plan[2]) != side) return 0;
   if (plan[0].taps.size() != 1 || plan[0].phases != 1) return 0;
   double products = (side + 1.0) * (side + 1.0) / (4 * side * side);
   for (int axis : {1, 2}) {
     const int64_t positions = plan[axis].positions(), apart = spacing(plan[axis]);
-    if (positions < 4 || apart > 16) return 0;
+    if (positions < 4 || apart > kWidestSpacing) return 0;
     products *= 1.0 * round_up(positions, 2 * apart) / positions;
   }
   const double terms = 1.0 * inputs * plan[1].step * plan[2].step;
-  // The transforms cost about as much as 12 more terms and 12 more outputs.
-  const bool pays = terms >= 32 && products * (1 + 12 / terms + 12.0 / outputs) < 0.9;
+  const bool pays = terms >= kFewestTerms &&
+                    products * (1 + kTransformCost / terms + kTransformCost / outputs) < kMostCost;
   // A tile holds at least the squares that interleave, and their factors have to fit the scratch.
-  const bool fits = terms * std::max<int64_t>(spacing(plan[1]) * spacing(plan[2]), 64) <= 64 * 2048;
+  const bool fits =
+      terms * std::max<int64_t>(spacing(plan[1]) * spacing(plan[2]), kFilterSquares) <=
+      kMostTileTerms;
   return pays && fits ? static_cast<int>(side) : 0;
 }
 

@@ -10,6 +10,8 @@
 
 namespace torchnnx::TORCHNNX_ISA::convolution::winograd {
 
+using namespace tuning::winograd;
+
 // How far apart the positions of a square are: as far as the taps, where there is no stride.
 inline int64_t spacing(const AxisPlan& axis) {
   const bool plain = axis.step == 1 && axis.phases == 1 && axis.taps.size() > 1;

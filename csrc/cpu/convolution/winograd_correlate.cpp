@@ -1,5 +1,5 @@
 // The forward pass and the data gradient by Winograd's transforms.
-#include "cpu/convolution/product.h"
+#include "cpu/common/product.h"
 #include "cpu/convolution/result_tile.h"
 #include "cpu/convolution/winograd.h"
 #include "cpu/convolution/winograd_squares.h"
@@ -13,7 +13,6 @@ namespace {
 template <class A, int R>
 struct Schedule {
   static constexpr int64_t L = kLanes<A>, kFactors = (R + 1) * (R + 1), kPartTerms = kShortSum;
-  static constexpr int64_t kFewOutputs = 64;  // that are worth transforming the inputs again
 
   const Correlation& c;
   const int threads;
@@ -22,7 +21,7 @@ struct Schedule {
   const int64_t panel = L * panel_columns(Form::scalar_by_vector, ceil_div(outputs, L));
   const int64_t chunk = std::min(inputs, kPartTerms);  // of the inputs, to a stage
   const int64_t most_terms = inputs * plan[1].step * plan[2].step;
-  int64_t output_block = even_part(outputs, 256, panel);
+  int64_t output_block = even_part(outputs, kOutputBlock, panel);
   const Tiling tiling = make_tiling();
   const StageLayout layout{plan, c.source, tiling.size, chunk, Arrangement::channels_last};
   std::vector<std::vector<Patch<R>>> patches;  // of each phase
@@ -37,10 +36,12 @@ struct Schedule {
   Tiling make_tiling() const {
     // Many squares to a pass over the weights, but the factors and the results should stay in L2.
     const int64_t per_square = kFactors * most_terms + 4 * c.phase_count() * output_block;
-    for (int64_t squares = std::clamp<int64_t>(81920 / per_square, 48, 96);; squares /= 2) {
+    for (int64_t squares =
+             std::clamp<int64_t>(kTileElements / per_square, kFewSquares, 2 * kFewSquares);
+         ; squares /= 2) {
       const Tiling candidate = tiling_of_squares(c.source.batch(), plan, squares);
       if (threads == 1 || candidate.count() * ceil_div(outputs, kFewOutputs) >= 2 * threads ||
-          squares < 24)
+          squares < kFewSquares / 2)
         return candidate;
     }
   }
@@ -59,7 +60,6 @@ struct Schedule {
            kFactors * factor_step(most_terms);
   }
 
-  static constexpr int64_t kPackedInputs = 16;
   int64_t spare_elements() const { return kPackedInputs * taps * panel; }
 
   int64_t weight_offset(int64_t group, int64_t output, int64_t input) const {
@@ -132,7 +132,6 @@ class Worker {
 
  private:
   static constexpr int64_t L = kLanes<A>, kFactors = Schedule<A, R>::kFactors;
-  static constexpr int64_t kPanelDepth = 256;
 
   Point result_steps() const {
     const Point& strides = tile_.strides();
@@ -262,7 +261,8 @@ void run(const Context& context, const Correlation& c, std::atomic<bool>* failed
   const ChannelValues<A> bias(c.bias, c.result.channels());
 
   const int64_t packed_elements = s.packed_offset(c.groups, 0, 0);
-  const bool shared = s.tiling.count() > 1 && packed_elements * sizeof(A) <= kMostSharedBytes;
+  const bool shared =
+      s.tiling.count() > 1 && packed_elements * sizeof(A) <= tuned::kMostSharedBytes;
   const cpu::Scratch<A> packed(shared ? packed_elements : 0);
   const int64_t panels = c.groups * ceil_div(s.outputs, s.panel);
   cpu::parallel(context, shared ? panels : 0, packed_elements, [&](cpu::TaskQueue& queue) {

@@ -1,5 +1,5 @@
 // The filter gradient by Winograd's transforms: one sum over the squares for each factor.
-#include "cpu/convolution/product.h"
+#include "cpu/common/product.h"
 #include "cpu/convolution/slabs.h"
 #include "cpu/convolution/winograd.h"
 #include "cpu/convolution/winograd_squares.h"
@@ -24,11 +24,11 @@ struct Schedule {
   const View &x, &y, &weight;
   const int64_t inputs = weight.size[1], outputs = weight.size[0] / groups;
   const int64_t panel = L * panel_columns(Form::scalar_by_vector, ceil_div(outputs, L));
-  const int64_t input_block = even_part(inputs, 64 * R * R / weight.pixels(), 16);
-  const int64_t output_block = even_part(outputs, 128, panel);
+  const int64_t input_block = even_part(inputs, kFilterBlockTerms * R * R / weight.pixels(), 16);
+  const int64_t output_block = even_part(outputs, tuned::kOutputBlock, panel);
   const WeightBlocks blocks{weight,      groups,       1,
                             input_block, output_block, round_up(output_block, L)};
-  const Tiling tiling = tiling_of_squares(x.batch(), plan, 64);
+  const Tiling tiling = tiling_of_squares(x.batch(), plan, kFilterSquares);
   const Plan y_plan = plan_of_cotangent(plan, y);
   const StageLayout x_layout{plan, x, tiling.size, input_block, Arrangement::channels_last};
   const StageLayout y_layout{y_plan, y, tiling.size, output_block, Arrangement::channels_last};

@@ -56,14 +56,14 @@ struct Block {
   // The derivatives wait on arithmetic and leave the memory idle, so it fetches what comes next.
   void open(const JetActivation& op, const void* cotangent, int64_t index,
             ThreeDerivatives<T> evaluate) {
-    constexpr int64_t kLine = 64 / sizeof(Stored), kStep = 2 * kLine, kChannelsAhead = 4;
+    constexpr int64_t kLine = 64 / sizeof(Stored), kStep = 2 * kLine;
     begin = index * kSize;
     count = std::min(kSize, op.elements - begin);
     const Stored* value = channel(op, op.jet, 0);
     each([&](auto v) { store(squares + v.at, v.get(value)); });
     for (int64_t at = 0; at < count; at += kStep) {
       const int64_t end = std::min(count, at + kStep);
-      for (int64_t i = 0; i < std::min(op.coordinates + 2, kChannelsAhead); ++i)
+      for (int64_t i = 0; i < std::min(op.coordinates + 2, tuning::laplacian::kChannelsAhead); ++i)
         for (int64_t line = at; line < end; line += kLine) {
           __builtin_prefetch(channel(op, op.jet, i) + line + (i > 0 ? 0 : count), 0, 2);
           if (cotangent) __builtin_prefetch(channel(op, cotangent, i) + line, 0, 2);

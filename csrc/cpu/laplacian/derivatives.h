@@ -2,12 +2,12 @@
 #pragma once
 
 #include "core/activation.h"
+#include "cpu/common/tuning.h"
 
 namespace torchnnx::TORCHNNX_ISA {
 
-// A block's five working arrays stay in the first-level cache.
 template <class T>
-constexpr int64_t kBlock = 4096 / sizeof(T);
+constexpr int64_t kBlock = tuning::laplacian::kBlockBytes / sizeof(T);
 
 // The n-th result goes to `results + n * kBlock`. `count` is rounded up to whole vectors.
 template <class T>

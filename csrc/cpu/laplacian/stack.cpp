@@ -2,16 +2,15 @@
 //
 // In a chunk, the rows are (channel, point), and each is a layer's width in whole vectors.
 #include "core/laplacian.h"
-#include "cpu/convolution/copy.h"
-#include "cpu/convolution/product.h"
-#include "cpu/convolution/stage.h"
-#include "cpu/scratch.h"
-#include "cpu/threads.h"
+#include "cpu/common/copy.h"
+#include "cpu/common/offsets.h"
+#include "cpu/common/product.h"
+#include "cpu/common/sums.h"
 
 namespace torchnnx::TORCHNNX_ISA::laplacian {
 namespace {
 
-using namespace convolution;
+using namespace tuning::laplacian;
 
 template <class A>
 constexpr int64_t pitch(int64_t width) {
@@ -34,7 +33,6 @@ struct Layout {
   double cycles = 0;
 
   explicit Layout(const JetStack& stack) : stack(stack) {
-    constexpr int64_t kChunkBytes = 64 << 10, kMostRows = 512;
     for (const JetLayer& layer : stack.layers) {
       const int64_t inputs = pitch<A>(layer.inputs), outputs = pitch<A>(layer.outputs);
       widest = std::max({widest, inputs, outputs});
@@ -42,7 +40,7 @@ struct Layout {
       places.push_back(places.back() + (inputs + 1) * outputs);
       cycles += 1.0 * channels * stack.points * (layer.inputs + 8) * outputs / kLanes<A>;
     }
-    const int64_t rows = std::min<int64_t>(kChunkBytes / sizeof(A) / widest, kMostRows);
+    const int64_t rows = std::min<int64_t>(kChunkBytes / sizeof(A) / widest, kMostChunkRows);
     chunk = std::clamp<int64_t>(rows / channels, 1, stack.points);
   }
 
@@ -191,9 +189,8 @@ class Worker {
   }
 
   void add_products(const A* input, const A* gradient, const JetLayer& layer, A* sums) {
-    constexpr int64_t kMostTerms = 64;  // of a panel, which then stays in the L1 cache
     const int64_t inputs = pitch<A>(layer.inputs), outputs = pitch<A>(layer.outputs);
-    const int64_t part = even_part(rows_, kMostTerms * 64 / std::min<int64_t>(outputs, 64));
+    const int64_t part = even_part(rows_, kPanelElements / std::min(outputs, kWidestPanel));
     Product<A> p;
     p.rows = multiples(1);
     p.row_count = layer.inputs;
@@ -252,37 +249,34 @@ void forward(const Context& context, const JetStack& stack, void* result) {
 template <class A>
 void backward(const Context& context, const JetStack& stack, const void* cotangent,
               void* jet_gradient) {
-  constexpr int64_t kSlabRows = 768, kMostSlabs = 64, kMostBytes = 16 << 20;
   const Layout<A> layout(stack);
   const Weights<A> weights(layout, true);
   const int64_t chunks = layout.chunks(), elements = layout.places.back();
   const int64_t slabs = std::max<int64_t>(
       1, std::min<int64_t>({chunks, layout.channels * stack.points / kSlabRows, kMostSlabs,
-                            kMostBytes / elements / static_cast<int64_t>(sizeof(A))}));
-  const cpu::Scratch<A> sums(slabs * elements);
+                            kMostSlabBytes / elements / static_cast<int64_t>(sizeof(A))}));
+  const SlabSums<A> sums(slabs, elements);
   cpu::parallel(context, slabs, 2 * layout.cycles, [&](cpu::TaskQueue& queue) {
     Worker<A> worker(layout, weights.data());
     queue.for_each([&](int64_t slab) {
-      std::fill_n(&sums[slab * elements], elements, A{});
-      for (int64_t chunk = chunks * slab / slabs; chunk < chunks * (slab + 1) / slabs; ++chunk)
-        worker.backward(chunk, cotangent, static_cast<A*>(jet_gradient), &sums[slab * elements]);
+      std::fill_n(sums[slab], elements, A{});
+      const auto [first, count] = part_of(chunks, slabs, slab);
+      for (int64_t chunk = first; chunk < first + count; ++chunk)
+        worker.backward(chunk, cotangent, static_cast<A*>(jet_gradient), sums[slab]);
     });
   });
-  cpu::parallel_for(
-      context, layout.depth, 0.25 * slabs * elements, [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i) {
-          const JetLayer& layer = stack.layers[i];
-          A* const total = &sums[layout.places[i]];
-          for (int64_t slab = 1; slab < slabs; ++slab)
-            add_to(total, total + slab * elements, layout.places[i + 1] - layout.places[i]);
-          if (layer.weight_gradient)
-            write_box(matrix_at<A>(layer.weight_gradient), 0, total,
-                      {Span{layer.outputs, layer.inputs, 1},
-                       Span{layer.inputs, 1, pitch<A>(layer.outputs)}});
-          if (layer.bias_gradient)
-            memcpy(layer.bias_gradient, &sums[layout.bias_place(i)], layer.outputs * sizeof(A));
-        }
-      });
+  const A* const totals = sums.add_up(context);
+  cpu::parallel_for(context, layout.depth, 0.5 * elements, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const JetLayer& layer = stack.layers[i];
+      if (layer.weight_gradient)
+        write_box(
+            matrix_at<A>(layer.weight_gradient), 0, totals + layout.places[i],
+            {Span{layer.outputs, layer.inputs, 1}, Span{layer.inputs, 1, pitch<A>(layer.outputs)}});
+      if (layer.bias_gradient)
+        memcpy(layer.bias_gradient, totals + layout.bias_place(i), layer.outputs * sizeof(A));
+    }
+  });
 }
 
 }  // namespace

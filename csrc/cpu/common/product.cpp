@@ -1,9 +1,9 @@
-#include "cpu/convolution/product.h"
+#include "cpu/common/product.h"
 
 #include <algorithm>
 #include <array>
 
-namespace torchnnx::TORCHNNX_ISA::convolution {
+namespace torchnnx::TORCHNNX_ISA {
 namespace {
 
 // Each row needs a pointer register.
@@ -22,17 +22,17 @@ TORCHNNX_INLINE void add_term(Vec<A> (&sums)[Rows][Columns], const A* const (&ro
   using V = Vec<A>;
   constexpr bool kScalarTable = F == Form::scalar_by_vector,
                  kScalarPanel = F == Form::vector_by_scalar;
-  if constexpr (Columns <= Rows || F == Form::diagonal) {
+  if constexpr (Columns <= Rows || F == Form::depthwise) {
     V held[Columns];
     TORCHNNX_UNROLL
     for (int j = 0; j < Columns; ++j) held[j] = operand<kScalarPanel>(panel + j * column_step);
     TORCHNNX_UNROLL
     for (int i = 0; i < Rows; ++i) {
       V value = operand<kScalarTable>(rows[i] + offset);
-      if constexpr (Columns > 1 && F != Form::diagonal) value = in_register(value);
+      if constexpr (Columns > 1 && F != Form::depthwise) value = in_register(value);
       TORCHNNX_UNROLL
       for (int j = 0; j < Columns; ++j) {
-        if constexpr (F == Form::diagonal) value = load(rows[i] + offset + j * kLanes<A>);
+        if constexpr (F == Form::depthwise) value = load(rows[i] + offset + j * kLanes<A>);
         sums[i][j] = fma(value, held[j], sums[i][j]);
       }
     }
@@ -135,7 +135,7 @@ template <class A>
 void multiply(Form form, const Product<A>& product) {
   static constexpr std::array<BlocksByRows<A>, 4> kByForm[] = {
       kBlocks<A, Form::scalar_by_vector>, kBlocks<A, Form::vector_by_scalar>,
-      kBlocks<A, Form::vector_by_vector>, kBlocks<A, Form::diagonal>};
+      kBlocks<A, Form::vector_by_vector>, kBlocks<A, Form::depthwise>};
   static constexpr int64_t kRows[] = {most_rows(1), most_rows(2), most_rows(3), most_rows(4)};
   if (product.row_count <= 0) return;
   if (const int most = most_columns(form); product.columns > most) {
@@ -162,4 +162,4 @@ void multiply(Form form, const Product<A>& product) {
 template void multiply(Form, const Product<float>&);
 template void multiply(Form, const Product<double>&);
 
-}  // namespace torchnnx::TORCHNNX_ISA::convolution
+}  // namespace torchnnx::TORCHNNX_ISA

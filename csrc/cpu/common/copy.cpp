@@ -1,10 +1,11 @@
-#include "cpu/convolution/copy.h"
+#include "cpu/common/copy.h"
 
 #include <algorithm>
 
+#include "cpu/common/tuning.h"
 #include "cpu/transpose.h"
 
-namespace torchnnx::TORCHNNX_ISA::convolution {
+namespace torchnnx::TORCHNNX_ISA {
 namespace {
 
 struct Axis {
@@ -184,8 +185,7 @@ void look_ahead(Lookahead& lookahead, const View& tensor, int64_t offset, Box bo
   Axis axes[2 + kAxes];
   if (!simplify(box, false, axes) || axes[0].to != 1 || axes[0].size * bytes < 64) return;
   const auto& [a, b, c, d, e] = axes;
-  constexpr int64_t kMostStretches = 4096;
-  if (b.size * c.size * d.size * e.size > kMostStretches) return;
+  if (b.size * c.size * d.size * e.size > tuning::streaming::kMostStretches) return;
   const char* const corner = tensor.as<char>() + offset * bytes;
   for (int64_t l = 0; l < e.size; ++l)
     for (int64_t k = 0; k < d.size; ++k)
@@ -201,4 +201,4 @@ template void read_box(const View&, int64_t, double*, const Box&);
 template void write_box(const View&, int64_t, const float*, const Box&);
 template void write_box(const View&, int64_t, const double*, const Box&);
 
-}  // namespace torchnnx::TORCHNNX_ISA::convolution
+}  // namespace torchnnx::TORCHNNX_ISA

@@ -1,18 +1,10 @@
-// Strided copies between a tensor and a kernel's buffer, converting half types on the way.
+// Parts of a layer's tensors, as the boxes that a copy takes.
 #pragma once
 
-#include <array>
-
+#include "cpu/common/copy.h"
 #include "cpu/convolution/plan.h"
-#include "cpu/lookahead.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
-
-// One axis of a copy, with its stride in the tensor and in the buffer.
-struct Span {
-  int64_t size = 1, in_tensor = 0, in_buffer = 0;
-};
-using Box = std::array<Span, 2 + kAxes>;
 
 // Some pixels and channels of a tensor, in a buffer with the given strides.
 inline Box box_of(const View& tensor, const Point& size, int64_t channels, const Point& strides,
@@ -31,15 +23,6 @@ inline Box box_of_weights(const View& weight, int64_t inputs, Span outputs, int6
   };
   return {outputs, span(3), span(2), span(1), span(0)};
 }
-
-// `offset` is where the box starts in the tensor. A is the accumulator type of its dtype.
-template <class A>
-void read_box(const View& tensor, int64_t offset, A* buffer, const Box& box);
-template <class A>
-void write_box(const View& tensor, int64_t offset, const A* buffer, const Box& box);
-
-// Adds the memory of a box to what is fetched early, if it is few runs of whole cache lines.
-void look_ahead(Lookahead& lookahead, const View& tensor, int64_t offset, Box box);
 
 inline void look_ahead(Lookahead& lookahead, const View& tensor, const Tile& pixels,
                        Range channels) {

@@ -1,0 +1,129 @@
+// The CPU kernels' block sizes, thresholds and grain sizes, a namespace to a family. They suit a
+// first-level cache of 32 KiB and a second of 512 KiB or more. What the number of registers fixes
+// stays beside its loop.
+//
+// Most of them affect only the speed. Those marked "Order" also decide the order of some sum, and
+// so the bits of a result: they must stay constants, and never follow the machine or the threads.
+#pragma once
+
+#include "core/portable.h"
+
+namespace torchnnx::tuning {
+
+constexpr int64_t KiB = 1 << 10, MiB = 1 << 20;
+
+namespace threads {
+constexpr double kCyclesPerThread = 20000;       // the least work that is worth waking one for
+constexpr int64_t kKeptScratchBytes = 16 * MiB;  // by each thread, between calls
+}  // namespace threads
+
+namespace streaming {
+// A smaller result may still be in the last-level cache when the next op reads it.
+constexpr int64_t kLeastBytes = 8 * MiB;
+constexpr int64_t kMostStretches = 4096;  // of a box that is fetched early
+}  // namespace streaming
+
+namespace product {
+// Order: in a product with short chains, chains of kShortChain terms are added to each other and,
+// after kShortSum terms, to the result.
+constexpr int64_t kShortChain = 16, kShortSum = 64;
+}  // namespace product
+
+namespace activation {
+constexpr int64_t kBlock = 1024;                 // whose staged operands stay in the L1 cache
+constexpr int64_t kLongestPeriod = 16 * kBlock;  // of a repeating operand that is staged only once
+constexpr int64_t kBytesAhead = 2048;  // further than the processor looks while it is this busy
+constexpr double kCyclesPerElement = 1;
+}  // namespace activation
+
+// Order: all of these.
+namespace channel_sum {
+constexpr int kDepth = 16;                // additions before a sum moves to float64
+constexpr int64_t kTaskElements = 32768;  // the least that a task is worth
+constexpr int64_t kLongRun = 128;         // from here on, one channel's run is summed on its own
+constexpr int64_t kColumnsPerTask = 1024;
+constexpr int64_t kMostParts = 64;
+}  // namespace channel_sum
+
+namespace convolution {
+// Order: the terms to a chain. A panel of weights this deep stays in the L1 cache.
+constexpr int64_t kChainLength = 288;
+
+// The tasks of the forward pass and the data gradient.
+constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kMostPhases = 1024;           // that are computed together
+constexpr int64_t kMostTilePixels = 8192;       // in all phases
+constexpr int64_t kMostSharedBytes = 32 * MiB;  // of weights that are packed once for all threads
+
+// A larger source is fetched ahead of its use.
+constexpr int64_t kCachedPlanarBytes = 1 * MiB, kCachedGemmBytes = 4 * MiB;
+constexpr int64_t kCachedUnpaddedBytes = 8 * MiB, kUnpaddedBytesAhead = 512;
+
+// Order, of the filter gradient alone: the rest of this namespace, since it adds up a tile at a
+// time.
+
+// Positions to a tile.
+constexpr int64_t kTilePositions = 512, kPlanarTilePositions = 4096;
+constexpr int64_t kFilterTilePositions = 256, kSlidingTilePositions = 1024;
+constexpr int64_t kPlanarTileElements = 16384;  // of the cotangent
+// A stage or a tile of sums fits the L2 cache, unless that leaves it few positions.
+constexpr int64_t kTileBytes = 160 * KiB, kMostStageBytes = 1 * MiB;
+constexpr int64_t kFewPositions = 128, kFewestPositions = 32;
+constexpr int64_t kTileRows = 8, kNarrowestTile = 64;  // under a window of several rows
+
+// Channels to a task.
+constexpr int64_t kOutputBlock = 128, kPlanarOutputBlock = 64;
+constexpr int64_t kGroupedChannels = 16;  // of several narrow groups: a cache line
+constexpr int64_t kStreamedChannels = 256, kSlidingChannels = 32;  // depthwise; small, large window
+constexpr int64_t kWideInputs = 8;  // enough to stage channels last, and to prefer the GEMM
+constexpr int64_t kLongRow = 16;    // elements, which the filter gradient reads in place
+
+// Depthwise layers whose planes are copied whole.
+constexpr int64_t kSmallPlane = 1024, kTinyPlane = 32;       // pixels
+constexpr int64_t kCopiedChannels = 64, kCopiedPixels = 64;  // to a task
+
+// A block of the filter gradient. Its rows are (input channel, tap).
+constexpr int64_t kBlockInputs = 256, kBlockRows = 576, kPlanarBlockChannels = 16;
+// Its slabs. One with sums of up to kSmallBlock elements needs fewer positions to pay for them.
+constexpr int64_t kSlabPositions = 1024, kSmallSlabPositions = 256, kSmallBlock = 8192;
+constexpr int64_t kEnoughSlabTasks = 64, kMostSlabBytes = 24 * MiB;
+
+// What the choice of lanes counts.
+namespace cycles {
+// A multiply-add of vectors.
+constexpr double kGemmTerm = 0.5, kNarrowGemmTerm = 0.6, kDepthwiseTerm = 0.6;
+constexpr double kPixelTerm = 0.58, kPixelTermOfTwoLoads = 0.78;
+constexpr double kSum = 3;  // beginning and storing a vector of sums
+// Copies: a transposed vector, the start of a row, and a vector of a whole plane.
+constexpr double kTransposedVector = 3, kRow = 2, kPlaneIn = 1.5, kPlaneInAndOut = 2.2;
+}  // namespace cycles
+}  // namespace convolution
+
+namespace winograd {
+// Order: which layers take the transforms.
+constexpr int64_t kFewestChannels = 16, kFewestTerms = 32, kWidestSpacing = 16;
+constexpr double kTransformCost = 12;  // as much as so many more terms, and so many more outputs
+constexpr double kMostCost = 0.9;      // next to a direct sum's
+constexpr int64_t kMostTileTerms = 64 * 2048;  // over all of a tile's squares
+// Order, of the filter gradient. With fewer positions, transforming the sums back would cost more
+// than the products save.
+constexpr int64_t kFewestFilterPositions = 256;
+constexpr int64_t kFilterSquares = 64, kFilterBlockTerms = 64;  // to a tile, and to a block
+
+constexpr int64_t kOutputBlock = 256;
+constexpr int64_t kFewOutputs = 64;  // that are worth transforming the inputs again
+constexpr int64_t kTileElements = 81920, kFewSquares = 48;
+constexpr int64_t kPackedInputs = 16, kPanelDepth = 256;
+}  // namespace winograd
+
+namespace laplacian {
+constexpr int64_t kBlockBytes = 4096;  // an activation's five working arrays stay in the L1 cache
+constexpr int64_t kChannelsAhead = 4;
+
+// Order, of a stack's weight gradients: its chunks, the panels in a chunk, and its slabs.
+constexpr int64_t kChunkBytes = 64 * KiB, kMostChunkRows = 512;
+constexpr int64_t kPanelElements = 4096, kWidestPanel = 64;
+constexpr int64_t kSlabRows = 768, kMostSlabs = 64, kMostSlabBytes = 16 * MiB;
+}  // namespace laplacian
+
+}  // namespace torchnnx::tuning
