@@ -27,20 +27,6 @@ decltype(auto) with_winner_type(DType dtype, Body&& body) {
   return dtype == DType::uint8 ? body(std::uint8_t{}) : body(std::int32_t{});
 }
 
-// Taps [begin, end) of one axis; empty if end <= begin.
-struct TapRange {
-  int64_t begin, end;
-
-  TORCHNNX_INLINE int64_t count() const { return end > begin ? end - begin : 0; }
-};
-
-// The taps of output o that read positions in [from, to).
-TORCHNNX_INLINE TapRange taps_within(const WindowAxis& axis, int64_t o, int64_t from, int64_t to) {
-  const int64_t first = axis.source(o, 0);
-  return {first >= from ? 0 : ceil_div(from - first, axis.dilation),
-          first + axis.extent() <= to ? axis.kernel : ceil_div(to - first, axis.dilation)};
-}
-
 // What a window's sum is divided by: `fixed` unless that is 0, or else the product of `count` over
 // the axes. Where that product is 0 the mean is 0.
 struct Divisor {

@@ -16,6 +16,20 @@ struct WindowAxis {
   TORCHNNX_INLINE int64_t extent() const { return (kernel - 1) * dilation + 1; }
 };
 
+// Taps [begin, end) of one axis; empty if end <= begin.
+struct TapRange {
+  int64_t begin, end;
+
+  TORCHNNX_INLINE int64_t count() const { return end > begin ? end - begin : 0; }
+};
+
+// The taps of output o that read positions in [from, to).
+TORCHNNX_INLINE TapRange taps_within(const WindowAxis& axis, int64_t o, int64_t from, int64_t to) {
+  const int64_t first = axis.source(o, 0);
+  return {first >= from ? 0 : ceil_div(from - first, axis.dilation),
+          first + axis.extent() <= to ? axis.kernel : ceil_div(to - first, axis.dilation)};
+}
+
 // Depth, height and width. With fewer spatial axes, the leading ones keep their defaults.
 struct Window {
   WindowAxis axis[kAxes];

@@ -74,4 +74,13 @@ void run_on_threads(int threads, void (*work)(void*), void* state) {
   if (failure) std::rethrow_exception(failure);
 }
 
+void parallel_copy(const Context& context, void* to, const void* from, int64_t bytes) {
+  constexpr int64_t kPart = 1 << 16;
+  parallel_for(context, ceil_div(bytes, kPart), bytes / 8.0, [&](int64_t begin, int64_t end) {
+    std::copy(static_cast<const char*>(from) + begin * kPart,
+              static_cast<const char*>(from) + std::min(end * kPart, bytes),
+              static_cast<char*>(to) + begin * kPart);
+  });
+}
+
 }  // namespace torchnnx::cpu

@@ -65,4 +65,6 @@ void parallel_for(const Context& context, int64_t tasks, double cycles, Body&& b
   });
 }
 
+void parallel_copy(const Context& context, void* to, const void* from, int64_t bytes);
+
 }  // namespace torchnnx::cpu

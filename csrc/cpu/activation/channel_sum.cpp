@@ -152,6 +152,8 @@ void activation::channel_sum(const Context& context, const ChannelSum& op) {
     using T = decltype(stored);
     if (cycles == 0)
       finish<T>(op, nullptr, 0, 0);
+    else if (op.outer * op.inner == 1)
+      cpu::parallel_copy(context, op.result, op.x, op.channels * sizeof(T));
     else if (op.inner >= kLongRun || (op.inner >= kDepth && op.outer < kDepth))
       sum_long_runs<T>(context, op, cycles);
     else

@@ -29,6 +29,26 @@ namespace product {
 constexpr int64_t kShortChain = 16, kShortSum = 64;
 }  // namespace product
 
+namespace thin {
+constexpr int64_t kMostShort = 6;                       // rows or terms, for combining rows
+constexpr int64_t kLeastColumns = 64, kColumns = 2048;  // for that too, and to a task
+constexpr int64_t kFewColumns = 4, kLeastDepth = 2048;  // for chains in the lanes
+constexpr int64_t kChainRows = 32;                      // to a task of those
+}  // namespace thin
+
+namespace pooling {
+constexpr int64_t kBoxBytes = 128 * KiB, kLargestBoxBytes = 1 * MiB, kShortestRow = 32;
+// The widest pixel. Reading part of each channels-last pixel is slow enough that its box may grow.
+constexpr int64_t kWidestStagedBytes = 512, kWidestInPlaceBytes = 4096;
+constexpr int64_t kCachedBytes = 4 * MiB;  // a larger input is fetched ahead of its use
+constexpr int64_t kSparseStride = 6;  // inputs to a tap, from which staging them all is a waste
+constexpr double kTapsPerPass = 2.5;  // Order: what a pass along one axis costs beyond its taps
+}  // namespace pooling
+
+namespace columns {
+constexpr int64_t kBoxElements = 4096, kPlanesPerTask = 4;
+}  // namespace columns
+
 namespace activation {
 constexpr int64_t kBlock = 1024;                 // whose staged operands stay in the L1 cache
 constexpr int64_t kLongestPeriod = 16 * kBlock;  // of a repeating operand that is staged only once
@@ -99,8 +119,20 @@ constexpr double kTransposedVector = 3, kRow = 2, kPlaneIn = 1.5, kPlaneInAndOut
 }  // namespace cycles
 }  // namespace convolution
 
+namespace scatter {
+// Order: which layers scatter their data gradient. Adding a term costs as much as so many products.
+constexpr double kMostPhases = 256, kLeastPadding = 1.5, kAddingCost = 6;
+// Order: a block of the filter.
+constexpr int64_t kLongRow = 32, kMostChannels = 32, kMostColumns = 1024, kPanelElements = 32768;
+
+constexpr int64_t kRows = 24;                                     // windows to a product
+constexpr int64_t kEnoughWindows = 192, kTaskElements = 1 << 19;  // to a task
+}  // namespace scatter
+
 namespace winograd {
-// Order: which layers take the transforms.
+// Order: which layers take the transforms. One masked tap of a 6x6 window is a larger share.
+constexpr double kLeastShareOfZeros = 1.0 / 40;
+constexpr int64_t kSampledFilters = 512, kFewestSampledFilters = 64;  // of all groups; of each
 constexpr int64_t kFewestChannels = 16, kFewestTerms = 32, kWidestSpacing = 16;
 constexpr double kTransformCost = 12;  // as much as so many more terms, and so many more outputs
 constexpr double kMostCost = 0.9;      // next to a direct sum's

@@ -1,7 +1,9 @@
 // The three members of the family, stated as correlations and a filter gradient.
 #include <utility>
 
+#include "cpu/common/thin.h"
 #include "cpu/convolution/filter_grad.h"
+#include "cpu/convolution/scatter.h"
 #include "cpu/convolution/winograd.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -9,13 +11,24 @@ namespace {
 
 template <class A>
 void correlate_best(const Context& context, const Correlation& c) {
-  if (const int side = winograd::window_side(c.algorithm, c.plan, c.inputs(), c.outputs()))
-    return winograd::correlate<A>(context, c, side);
+  const int side = winograd::window_side(c.algorithm, c.plan, c.inputs(), c.outputs());
+  if (side && !winograd::has_structure(c)) return winograd::correlate<A>(context, c, side);
   correlate<A>(context, c);
 }
 
 void run(const Context& context, const Correlation& c) {
   (c.result.dtype == DType::float64 ? correlate_best<double> : correlate_best<float>)(context, c);
+}
+
+// Whether this was a dense layer with a thin product.
+bool ran_thin(const Context& context, const Convolution& convolution, const Matrix& left,
+              const Matrix& right, const View& bias, const Matrix& result) {
+  if (convolution.window.rank > 0 || convolution.groups > 1 || convolution.epilogue.activation)
+    return false;
+  const bool is_double = result.tensor.dtype == DType::float64;
+  return (is_double ? multiply_thin<double> : multiply_thin<float>)(context, left, right, bias,
+                                                                    chain_inputs(left.columns, 1),
+                                                                    result);
 }
 
 Correlation unplanned(const Convolution& convolution, const View& source, const View& weight,
@@ -72,6 +85,8 @@ void filter_gradient_best(const Context& context, const Convolution& convolution
 
 void conv(const Context& context, const Convolution& convolution, const View& x, const View& weight,
           const View& bias, const View& y) {
+  const Matrix filters = Matrix::of(weight).transposed();
+  if (ran_thin(context, convolution, Matrix::of(x), filters, bias, Matrix::of(y))) return;
   Correlation c = unplanned(convolution, x, weight, bias, y);
   Window window = convolution.window;
   merge_pointwise_axes(window, c.source, c.result);
@@ -81,19 +96,27 @@ void conv(const Context& context, const Convolution& convolution, const View& x,
 
 void conv_data_grad(const Context& context, const Convolution& convolution, const View& y,
                     const View& weight, const View& bias, const View& x) {
+  if (ran_thin(context, convolution, Matrix::of(y), Matrix::of(weight), bias, Matrix::of(x)))
+    return;
+  if (scattering_pays(convolution.window, y.channels() / convolution.groups))
+    return (x.dtype == DType::float64 ? scatter<double> : scatter<float>)(context, convolution, y,
+                                                                          weight, bias, x);
   Correlation c = unplanned(convolution, y, weight, bias, x);
   std::swap(c.weight.stride[0], c.weight.stride[1]);
   Window window = convolution.window;
   merge_pointwise_axes(window, c.result, c.source);
-  // A lone window has no stride to speak of; this one gives each tap a phase to itself.
-  for (WindowAxis& axis : window.axis)
-    if (axis.output == 1) axis.stride = axis.dilation == 1 ? axis.kernel : 1;
+  for (WindowAxis& axis : window.axis) axis.stride = stride_of_phases(axis);
   run_phases(context, c, window, kAxes - 1, tuned::kMostPhases);
 }
 
 void conv_filter_grad(const Context& context, const Convolution& convolution, const View& x,
                       const View& y, const View& weight) {
   if (y.numel() == 0) return void(memset(weight.data, 0, weight.numel() * size_of(weight.dtype)));
+  const Matrix inputs = Matrix::of(x), outputs = Matrix::of(y), result = Matrix::of(weight);
+  if (result.columns > 1
+          ? ran_thin(context, convolution, outputs.transposed(), inputs, {}, result)
+          : ran_thin(context, convolution, inputs.transposed(), outputs, {}, result.transposed()))
+    return;
   (x.dtype == DType::float64 ? filter_gradient_best<double>
                              : filter_gradient_best<float>)(context, convolution, x, y, weight);
 }

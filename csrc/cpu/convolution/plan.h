@@ -30,6 +30,18 @@ struct AxisPlan {
 using Plan = std::array<AxisPlan, kAxes>;
 using PerAxis = std::array<int64_t, kAxes>;
 
+// A lone window has no stride to speak of; this one gives each tap a phase to itself.
+inline int64_t stride_of_phases(const WindowAxis& axis) {
+  if (axis.output != 1) return axis.stride;
+  return axis.dilation == 1 ? axis.kernel : 1;
+}
+
+// The input channels whose terms make one chain, with so many taps to a phase.
+inline int64_t chain_inputs(int64_t inputs, int64_t taps) {
+  const int64_t limit = std::max<int64_t>(tuned::kChainLength / taps, 1);
+  return even_part(inputs, limit, limit >= 32 ? 16 : limit >= 16 ? 8 : limit >= 4 ? 4 : 1);
+}
+
 Plan forward_plan(const Window& window);
 // All phases, or only the given one as a plan of its own.
 AxisPlan backward_plan(const WindowAxis& axis);

@@ -44,7 +44,8 @@ struct Schedule {
   const bool copies_planes = unpadded && !needs_no_copy<A>(c.plan, c.source);
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
   const int64_t panel = panel_size();
-  const int64_t chunk = chunk_size(), chunks = std::max<int64_t>(ceil_div(inputs, chunk), 1);
+  const int64_t chunk = chain_inputs(inputs, ceil_div(taps, c.phase_count()));
+  const int64_t chunks = std::max<int64_t>(ceil_div(inputs, chunk), 1);
   const int64_t group_block = group_block_size();
   int64_t output_block =
       depthwise
@@ -140,12 +141,6 @@ struct Schedule {
     return column *
            even_part(columns,
                      (streams_pixels ? tuned::kStreamedChannels : tuned::kSlidingChannels) / L);
-  }
-
-  int64_t chunk_size() const {
-    const int64_t limit =
-        std::max<int64_t>(tuned::kChainLength / ceil_div(taps, c.phase_count()), 1);
-    return even_part(inputs, limit, limit >= 32 ? 16 : limit >= 16 ? 8 : limit >= 4 ? 4 : 1);
   }
 
   // Enough groups that a transposing copy uses whole cache lines, or a small plane is worth a task.

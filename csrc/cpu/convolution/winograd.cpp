@@ -1,5 +1,7 @@
 #include "cpu/convolution/winograd.h"
 
+#include <numeric>
+
 namespace torchnnx::TORCHNNX_ISA::convolution::winograd {
 namespace {
 
@@ -36,6 +38,31 @@ int window_side(Algorithm algorithm, const Plan& plan, int64_t inputs, int64_t o
       terms * std::max<int64_t>(spacing(plan[1]) * spacing(plan[2]), kFilterSquares) <=
       kMostTileTerms;
   return pays && fits ? static_cast<int>(side) : 0;
+}
+
+bool has_structure(const Correlation& c) {
+  const View& weight = c.weight;
+  const int64_t inputs = c.inputs(), filters = inputs * c.outputs();
+  const int64_t sampled =
+      std::min(filters, std::max(kFewestSampledFilters, kSampledFilters / c.groups));
+  // Steps of the golden ratio fall in with no period that a mask is likely to have.
+  auto step = static_cast<int64_t>(0.6180339887 * filters);
+  while (std::gcd(step, filters) > 1) ++step;
+  return with_float_type(weight.dtype, [&](auto element) {
+    using T = decltype(element);
+    for (int64_t group = 0; group < c.groups; ++group) {
+      int64_t zeros = 0;
+      for (int64_t i = 0, at = 0; i < sampled; ++i, at = (at + step) % filters) {
+        const T* const filter = weight.as<T>() + group * c.group_stride +
+                                at / inputs * weight.stride[0] + at % inputs * weight.stride[1];
+        for (int64_t h = 0; h < weight.size[3]; ++h)
+          for (int64_t w = 0; w < weight.size[4]; ++w)
+            zeros += Accumulator<T>(filter[h * weight.stride[3] + w * weight.stride[4]]) == 0;
+      }
+      if (zeros >= kLeastShareOfZeros * sampled * weight.size[3] * weight.size[4]) return true;
+    }
+    return false;
+  });
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution::winograd

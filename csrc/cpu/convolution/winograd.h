@@ -22,6 +22,11 @@ inline int64_t spacing(const AxisPlan& axis) {
 // pay. It depends on the layer's geometry alone.
 int window_side(Algorithm algorithm, const Plan& plan, int64_t inputs, int64_t outputs);
 
+// Whether a sizeable share of some group's weights are zeros. Under those, the transforms would
+// leave rounding errors of inputs that the filter does not read. Decided from a fixed sample of
+// filters.
+bool has_structure(const Correlation& correlation);
+
 template <class A>
 void correlate(const Context& context, const Correlation& correlation, int side);
 
