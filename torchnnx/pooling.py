@@ -11,6 +11,7 @@ from torchnnx._checks import FLOATS, INTEGERS, check_tensor, describe, flag, int
 from torchnnx._layout import prefers_channels_last
 from torchnnx._ops.pooling import maximum, mean, norm
 from torchnnx._ops.pooling.geometry import Geometry
+from torchnnx._ops.pooling.stages import Stages, stages_of
 from torchnnx._pooled_axes import as_batch, pooled_rank
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped
@@ -25,11 +26,17 @@ class _Pooling(NamedTuple):
     geometry: Geometry
     rank: int  # how many axes of x are pooled
     is_batch: bool  # whether x is (N, C, *spatial) for this window as it stands
+    stages: Stages | None
 
     def batch(self, x: Tensor) -> Tensor:
         if self.is_batch:
             return x
         return x.unsqueeze(2) if self.geometry.channels_last else as_batch(x, self.rank)
+
+    def maxima(self, batch: Tensor) -> Tensor:
+        if self.stages is not None:
+            return self.stages.maxima(batch)
+        return maximum.maxpool_value(batch, self.geometry)
 
     def restore(self, result: Tensor, x: Tensor) -> Tensor:
         """Gives a pooled batch the leading axes of `x`."""
@@ -57,12 +64,15 @@ def _checked(
     )
     if function == "maxpool":
         _check_taps(function, window)
-    if x.ndim != rank + 2:
-        return _Pooling(Geometry(window, False), rank, False)
+    is_batch = x.ndim == rank + 2
+    geometry = Geometry(window, is_batch and prefers_channels_last(x))
     # Channels-last needs two spatial axes, so a sequence in that order gains one, as in stock.
-    if rank == 1 and x.stride(1) < x.stride(2) and prefers_channels_last(x.unsqueeze(2)):
-        return _Pooling(Geometry(window_of([Axis(1, 1, 1), *window.axes()]), True), rank, False)
-    return _Pooling(Geometry(window, prefers_channels_last(x)), rank, True)
+    is_sequence = is_batch and rank == 1
+    if is_sequence and x.stride(1) < x.stride(2) and prefers_channels_last(x.unsqueeze(2)):
+        stages = stages_of(Geometry(window, True))
+        geometry = Geometry(window_of([Axis(1, 1, 1), *window.axes()]), True)
+        return _Pooling(geometry, rank, False, stages)
+    return _Pooling(geometry, rank, is_batch, stages_of(geometry))
 
 
 def _check_taps(function: str, window: Window) -> None:
@@ -116,12 +126,15 @@ def maxpool(
     pooling = _checked(x, "maxpool", kernel_size, stride, padding, dilation, ceil_mode)
     geometry = pooling.geometry
     if return_indices is not False and flag("maxpool", "return_indices", return_indices):
-        y, winners = maximum.maxpool(pooling.batch(x), geometry)
-        indices = maximum.maxpool_indices(winners, geometry)
+        if pooling.stages is None:
+            y, winners = maximum.maxpool(pooling.batch(x), geometry)
+            indices = maximum.maxpool_indices(winners, geometry)
+        else:
+            y, indices = pooling.stages.maxima_and_indices(pooling.batch(x))
         return pooling.restore(y, x), pooling.restore(indices, x)
     if pooling.is_batch:
-        return maximum.maxpool_value(x, geometry)
-    y = maximum.maxpool_value(pooling.batch(x), geometry)
+        return pooling.maxima(x)
+    y = pooling.maxima(pooling.batch(x))
     if geometry.channels_last and x.is_cpu and not y.requires_grad:  # as stock's max_pool1d
         y = y.contiguous()
     return pooling.restore(y, x)
@@ -154,6 +167,8 @@ def meanpool(
                 f"{function}: divisor_override is {divisor}; expected None or a nonzero int "
                 "below 2**62 in magnitude"
             )
+    if pooling.stages is not None:
+        return pooling.restore(pooling.stages.means(pooling.batch(x), divisor), x)
     y = mean.averaged(pooling.batch(x), pooling.geometry, mean.Count(include_padding, divisor))
     if pooling.geometry.channels_last and y.ndim == 5:
         y = y.contiguous()  # stock's avg_pool3d has no channels-last result
@@ -184,9 +199,12 @@ def lpnormpool(
     batch, geometry = pooling.batch(x), pooling.geometry
     if p > LARGEST_FINITE_P:
         _check_taps(function, geometry.window)
-        y = maximum.maxpool_value(batch.abs(), geometry)
+        y = pooling.maxima(batch.abs())
         y = torch.where(y == -math.inf, 0, y)
     else:
         wide = batch if x.dtype is torch.float64 else batch.float()
-        y = norm.lpnormpool(wide, geometry, float(p))[0].to(x.dtype)
+        if pooling.stages is None:
+            y = norm.lpnormpool(wide, geometry, float(p))[0].to(x.dtype)
+        else:
+            y = pooling.stages.norms(wide, float(p)).to(x.dtype)
     return pooling.restore(y, x)

@@ -139,6 +139,7 @@ def _run_shapes(options: argparse.Namespace) -> None:
     device = _chosen_device(options)
     seconds = 0.05 if options.seconds is None else options.seconds
     report = {**_start_report(options), "seed": options.seed, "cases": []}
+    shapes.warm_up()
     for done, (name, case) in enumerate(cases.items(), 1):
         _show_progress(f"[{done}/{len(cases)}] {name}")
         torch.manual_seed(0)

@@ -108,6 +108,12 @@ def _check(
             raise MismatchError(f"a relative error of {error:.3g}; stock's is {stock_error:.3g}")
 
 
+def warm_up() -> None:
+    """The first gradient with a cotangent makes torch import modules, for half a second."""
+    x = torch.ones(1, requires_grad=True)
+    torch.autograd.grad(x * x, x, x)
+
+
 def measure_case(case: Case, seconds: float, device: torch.device) -> dict[str, Any]:
     """Compares the results, then returns the times in seconds and the peak memory in bytes."""
     inputs = _inputs(case, device)

@@ -11,7 +11,7 @@
 namespace torchnnx::TORCHNNX_ISA {
 namespace {
 
-constexpr int64_t kBoxElements = 4096;
+using namespace tuning::columns;
 
 struct Range {
   int64_t begin, end;
@@ -151,7 +151,6 @@ void for_each_box(const Context& context, const Window& window, const View& x, c
   const Boxes boxes(window, field);
   const int64_t planes = x.batch() * x.channels();
   // So that small boxes share their set-up, a task takes a few planes.
-  constexpr int64_t kPlanesPerTask = 4;
   const int64_t tasks = ceil_div(planes, kPlanesPerTask) * boxes.count();
   cpu::parallel(context, tasks, x.numel() + columns.numel(), [&](cpu::TaskQueue& queue) {
     Overlaps overlaps(window);
@@ -223,6 +222,11 @@ void sum_columns(const Context& context, const Window& window, const View& colum
 
 void columns::im2col(const Context& context, const Window& window, const View& x,
                      const View& columns) {
+  const auto is_whole = [](const WindowAxis& axis) {
+    return axis.output == 1 && axis.low == 0 && axis.dilation == 1 && axis.kernel == axis.input;
+  };
+  if (std::all_of(window.axis, window.axis + kAxes, is_whole))
+    return cpu::parallel_copy(context, columns.data, x.data, x.numel() * size_of(x.dtype));
   switch (size_of(x.dtype)) {
     case 2: return copy_to_columns<std::int16_t>(context, window, x, columns);
     case 4: return copy_to_columns<std::int32_t>(context, window, x, columns);

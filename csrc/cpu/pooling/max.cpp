@@ -23,32 +23,36 @@ struct Maximum {
   W* winners;
   A lowest;
 
-  TORCHNNX_INLINE Numbers<A> number(int64_t source, const Tap& tap) const {
+  template <class Place>
+  TORCHNNX_INLINE Numbers<A> number(Place source, const Tap& tap) const {
     const auto own = splat<Numbers<A>>(tap.number);
-    return kCarries ? own + load_winners<A>(carried + source) : own;
+    return kCarries ? own + source.template read_winners<A>(carried) : own;
   }
 
-  TORCHNNX_INLINE void put(int64_t target, Vec<A> best, Numbers<A> winner) const {
-    store(y + target, best);
-    if constexpr (!std::is_void_v<W>) store_winners<A>(winners + target, winner);
+  template <class Place>
+  TORCHNNX_INLINE void put(Place target, Vec<A> best, Numbers<A> winner) const {
+    target.write(y, best);
+    if constexpr (!std::is_void_v<W>) target.template write_winners<A>(winners, winner);
   }
 
   // Comparisons pass over a NaN that is not the first tap. Where a sum of the taps shows that there
   // may be one, this corrects what was stored.
-  __attribute__((noinline)) static void prefer_nans(Maximum rule, Group<1> group) {
-    Vec<A> best = load(rule.y + group.target(0));
+  template <class G>
+  __attribute__((noinline)) static void prefer_nans(Maximum rule, G group) {
+    Vec<A> best = group.target(0).read(rule.y);
     Numbers<A> winner{};
-    if constexpr (!std::is_void_v<W>) winner = load_winners<A>(rule.winners + group.target(0));
+    if constexpr (!std::is_void_v<W>)
+      winner = group.target(0).template read_winners<A>(rule.winners);
     for (const Tap& tap : group.taps) {
-      const Vec<A> value = load(rule.x + group.source(0, tap));
+      const Vec<A> value = group.source(0, tap).read(rule.x);
       best = blend(value != value, value, best);
       winner = blend(value != value, rule.number(group.source(0, tap), tap), winner);
     }
     rule.put(group.target(0), best, winner);
   }
 
-  template <int N, int Step>
-  TORCHNNX_INLINE void operator()(const Group<N, Step>& group) const {
+  template <class G, int N = G::kSize>
+  TORCHNNX_INLINE void operator()(const G& group) const {
     const auto none = splat<Numbers<A>>(kNoWinner);
     if (__builtin_expect(group.taps.empty(), 0)) {
       for (int i = 0; i < N; ++i) put(group.target(i), splat<Vec<A>>(lowest), none);
@@ -59,14 +63,14 @@ struct Maximum {
     const Tap& first = *group.taps.first;
     TORCHNNX_UNROLL
     for (int i = 0; i < N; ++i) {
-      best[i] = load(x + group.source(i, first));
+      best[i] = group.source(i, first).read(x);
       winner[i] = number(group.source(i, first), first);
     }
     for (const Tap& tap : Taps{&first + 1, group.taps.last}) {
       Vec<A> sum;
       TORCHNNX_UNROLL
       for (int i = 0; i < N; ++i) {
-        const Vec<A> value = load(x + group.source(i, tap));
+        const Vec<A> value = group.source(i, tap).read(x);
         const Vec<A> larger = value > best[i] ? value : best[i];
         winner[i] = updated(winner[i], larger > best[i], number(group.source(i, tap), tap));
         best[i] = larger;
@@ -78,7 +82,8 @@ struct Maximum {
     TORCHNNX_UNROLL
     for (int i = 0; i < N; ++i) {
       // An axis without a real tap leaves all of a window's sources without a winner.
-      if constexpr (kCarries) winner[i] |= load_winners<A>(carried + group.source(i, first)) < 0;
+      if constexpr (kCarries)
+        winner[i] |= group.source(i, first).template read_winners<A>(carried) < 0;
 
       put(group.target(i), best[i], winner[i]);
     }

@@ -14,12 +14,12 @@ struct Sum {
   A divisor;
   bool streams;
 
-  template <int N, int Step>
-  TORCHNNX_INLINE void operator()(const Group<N, Step>& group) const {
+  template <class G, int N = G::kSize>
+  TORCHNNX_INLINE void operator()(const G& group) const {
     Vec<A> total[N] = {};
     for (const Tap& tap : group.taps) {
       TORCHNNX_UNROLL
-      for (int i = 0; i < N; ++i) total[i] += load(from + group.source(i, tap));
+      for (int i = 0; i < N; ++i) total[i] += group.source(i, tap).read(from);
     }
     if (divisor != 1) {
       TORCHNNX_UNROLL
@@ -81,8 +81,10 @@ void divide(const Tile& tile, const Divisor& divisor, const A* from, A* to, Stri
         const auto by = splat<Vec<A>>(rows * column_counts[w]);
         const A* source = from + from_strides.offset(d, h, w);
         A* target = to + to_strides.offset(d, h, w);
-        for (int64_t lane = 0; lane < width; lane += kLanes<A>)
+        int64_t lane = 0;
+        for (; lane + kLanes<A> <= width; lane += kLanes<A>)
           store(target + lane, load(source + lane) / by);
+        for (; lane < width; ++lane) target[lane] = source[lane] / by[0];
       }
     }
 }

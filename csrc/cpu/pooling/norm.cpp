@@ -70,9 +70,9 @@ class Raise {
   int halves_;
 };
 
-template <class A>
-TORCHNNX_INLINE Vec<A> load_or_ones(const A* data, int64_t offset) {
-  return data ? load(data + offset) : splat<Vec<A>>(1);
+template <class A, class Place>
+TORCHNNX_INLINE Vec<A> load_or_ones(const A* data, Place place) {
+  return data ? place.read(data) : splat<Vec<A>>(1);
 }
 
 template <class A>
@@ -81,17 +81,18 @@ struct Norm {
   A *y, *scale;
   Raise<A> power, root;
 
-  TORCHNNX_INLINE void operator()(const Group<1>& group) const {
+  template <class G>
+  TORCHNNX_INLINE void operator()(const G& group) const {
     Vec<A> largest{}, total{};
     for (const Tap& tap : group.taps) {
-      const Vec<A> value = magnitude(load(x + group.source(0, tap)));
+      const Vec<A> value = magnitude(group.source(0, tap).read(x));
       largest = value > largest ? value : largest;
     }
     const auto usable = (largest > 0) & (largest <= std::numeric_limits<A>::max());
     const Vec<A> unit = blend(usable, largest, splat<Vec<A>>(1));
-    for (const Tap& tap : group.taps) total += power(load(x + group.source(0, tap)) / unit);
-    store(scale + group.target(0), unit);
-    store(y + group.target(0), unit * root(total));
+    for (const Tap& tap : group.taps) total += power(group.source(0, tap).read(x) / unit);
+    group.target(0).write(scale, unit);
+    group.target(0).write(y, unit * root(total));
   }
 };
 
@@ -102,16 +103,17 @@ struct PowerSum {
   A* result;
   Raise<A> power;
 
-  TORCHNNX_INLINE void operator()(const Group<1>& group) const {
-    const int64_t target = group.target(0);
+  template <class G>
+  TORCHNNX_INLINE void operator()(const G& group) const {
+    const auto target = group.target(0);
     Vec<A> total{};
     for (const Tap& tap : group.taps) {
-      const int64_t source = group.source(0, tap);
+      const auto source = group.source(0, tap);
       const Vec<A> ratio =
-          load(x + (kGathers ? source : target)) / load_or_ones(scale, kGathers ? target : source);
+          (kGathers ? source : target).read(x) / load_or_ones(scale, kGathers ? target : source);
       total += load_or_ones(values, source) * power(ratio);
     }
-    store(result + target, total);
+    target.write(result, total);
   }
 };
 

@@ -13,7 +13,11 @@ void add_forward_runs(const WindowAxis& axis, AxisPlan& plan) {
     const TapRange taps = taps_within(axis, o, 0, axis.input);
     count = taps.count() == axis.kernel ? std::min(whole_end, outputs.end) - o : 1;
     const int64_t source = taps.count() > 0 ? axis.source(o, taps.begin) - inputs.begin : 0;
-    plan.runs.push_back({o - outputs.begin, count, source, taps.begin, taps.count()});
+    Run* const last = plan.runs.empty() ? nullptr : &plan.runs.back();
+    if (last && last->first_tap == taps.begin && last->taps == taps.count())
+      last->count += count;  // along the border of a dilated window
+    else
+      plan.runs.push_back({o - outputs.begin, count, source, taps.begin, taps.count()});
   }
 }
 
@@ -52,7 +56,11 @@ void add_transposed_runs(const WindowAxis& axis, AxisPlan& plan) {
         run.source = highest - last * output_period - outputs.begin;
         run.first_tap = tap + last * tap_period;
       }
-      plan.runs.push_back(run);
+      Run* const before = done > 0 ? &plan.runs.back() : nullptr;
+      if (before && before->first_tap == run.first_tap && before->taps == taps)
+        before->count += count;
+      else
+        plan.runs.push_back(run);
     }
   }
 }

@@ -11,10 +11,10 @@ int64_t most_taps(const AxisPlan& plan) {
   return most;
 }
 
-// Moves the innermost loop that is long enough to unroll to the end; failing that, the longest.
-void order_loops(Loop (&loops)[kAxes + 1]) {
+// Moves the innermost loop that is long enough to the end; failing that, the longest.
+void order_loops(Loop (&loops)[kAxes + 1], int64_t enough) {
   int line = kAxes;
-  for (int i = kAxes - 1; i >= 0 && loops[line].count < kUnroll; --i)
+  for (int i = kAxes - 1; i >= 0 && loops[line].count < enough; --i)
     if (loops[i].count > loops[line].count) line = i;
   const Loop chosen = loops[line];
   for (int i = line; i < kAxes; ++i) loops[i] = loops[i + 1];
@@ -56,7 +56,7 @@ void for_each_cell(Tile& tile, const Pass& pass, void (*visit)(const void*, Cell
                   {loop(0, d), loop(1, h), loop(2, w), vectors},
                   {taps.data(), tap},
                   tile.lookahead().is_idle() ? nullptr : &tile.lookahead()};
-        order_loops(cell.loops);
+        order_loops(cell.loops, tile.vector_lanes() == 1 ? kLanes<float> : kUnroll);
         visit(rule, cell);
       }
 }

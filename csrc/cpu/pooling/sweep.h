@@ -1,24 +1,10 @@
 // The loop nest that every pooling kernel shares: each target vector of a tile, with its taps.
 #pragma once
 
-#include "cpu/pooling/lanes.h"
+#include "cpu/pooling/group.h"
 #include "cpu/pooling/tile.h"
-#include "cpu/streaming.h"
 
 namespace torchnnx::TORCHNNX_ISA::pooling {
-
-struct Tap {
-  int64_t offset;  // from the first tap's source
-  int64_t number;
-};
-
-struct Taps {
-  const Tap *first, *last;
-
-  const Tap* begin() const { return first; }
-  const Tap* end() const { return last; }
-  bool empty() const { return first == last; }
-};
 
 struct Loop {
   int64_t count, source_step, target_step;
@@ -34,36 +20,6 @@ struct Cell {
 
 void for_each_cell(Tile& tile, const Pass& pass, void (*visit)(const void* rule, Cell&),
                    const void* rule);
-
-// N target vectors, as element offsets into the operands of either side. A nonzero `Step` is both
-// steps, known early enough to become part of the addresses.
-template <int N, int Step = 0>
-struct Group {
-  int64_t first_source, first_target, source_step, target_step;
-  Taps taps;
-
-  TORCHNNX_INLINE int64_t source(int i, const Tap& tap) const {
-    return first_source + tap.offset + i * (Step ? Step : source_step);
-  }
-  TORCHNNX_INLINE int64_t target(int i) const {
-    return first_target + i * (Step ? Step : target_step);
-  }
-  TORCHNNX_INLINE Group<1> member(int i) const {
-    return {first_source + i * source_step, target(i), 0, 0, taps};
-  }
-
-  // Only adjacent vectors fill whole cache lines, without which streaming is slow.
-  template <class A>
-  TORCHNNX_INLINE void put(A* result, const Vec<A> (&values)[N], bool streams) const {
-    if (Step && streams) {
-      TORCHNNX_UNROLL
-      for (int i = 0; i < N; ++i) stream(result + target(i), values[i]);
-    } else {
-      TORCHNNX_UNROLL
-      for (int i = 0; i < N; ++i) store(result + target(i), values[i]);
-    }
-  }
-};
 
 template <int N, int Step, class Rule>
 __attribute__((noinline)) void visit_groups(const Rule& shared_rule, const Cell& shared_cell) {
@@ -86,7 +42,30 @@ __attribute__((noinline)) void visit_groups(const Rule& shared_rule, const Cell&
       }
 }
 
-// Calls rule(Group<Unroll>) or rule(Group<1>) until every target Vec<A> has been in one.
+template <class A, class Rule>
+__attribute__((noinline)) void visit_spaced(const Rule& shared_rule, const Cell& shared_cell) {
+  constexpr int64_t L = kLanes<A>;
+  const Rule rule = shared_rule;
+  const Cell cell = shared_cell;
+  const Loop a = cell.loops[0], b = cell.loops[1], c = cell.loops[2], line = cell.loops[3];
+  const int64_t count = std::min(L, line.count);
+  for (int64_t i = 0; i < a.count; ++i)
+    for (int64_t j = 0; j < b.count; ++j)
+      for (int64_t k = 0; k < c.count; ++k) {
+        const int64_t source =
+            cell.source + i * a.source_step + j * b.source_step + k * c.source_step;
+        const int64_t target =
+            cell.target + i * a.target_step + j * b.target_step + k * c.target_step;
+        for (int64_t next = 0; next < line.count; next += L) {
+          const int64_t at = std::min(next, line.count - count);  // the last two may overlap
+          rule(SpacedGroup{{source + at * line.source_step, line.source_step, count},
+                           {target + at * line.target_step, line.target_step, count},
+                           cell.taps});
+        }
+      }
+}
+
+// Calls rule(group) until every target has been in a group.
 template <class A, int Unroll = kUnroll, class Rule>
 void sweep(Tile& tile, const Pass& pass, const Rule& rule) {
   const auto visit = [](const void* erased, Cell& cell) {
@@ -104,7 +83,10 @@ void sweep(Tile& tile, const Pass& pass, const Rule& rule) {
     }
     if (line.count > 0) visit_groups<1, 0>(rule, cell);
   };
-  for_each_cell(tile, pass, visit, &rule);
+  const auto spaced = [](const void* erased, Cell& cell) {
+    visit_spaced<A>(*static_cast<const Rule*>(erased), cell);
+  };
+  for_each_cell(tile, pass, tile.vector_lanes() == 1 ? +spaced : +visit, &rule);
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::pooling

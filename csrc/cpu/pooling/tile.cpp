@@ -9,11 +9,10 @@
 namespace torchnnx::TORCHNNX_ISA::pooling {
 namespace {
 
-constexpr int64_t kCachedBytes = 4 << 20;
+using namespace tuning::pooling;
 
 // From the window alone, since it sets the order of sums.
 bool separating_pays(const Window& window) {
-  constexpr double kTapsPerPass = 2.5;  // what a pass costs beyond its taps
   double cost = -kTapsPerPass;
   for (int a = kAxes - 1; a >= 0; --a) {
     const WindowAxis& axis = window.axis[a];
@@ -62,7 +61,7 @@ void Tile::begin(const Task& task, const Task* next) {
 
 bool Tile::stream_to(const View& tensor) {
   const int64_t bytes = tiling_.value_bytes;
-  return streams_ = !staged_[kInput] &&
+  return streams_ = !staged_[kInput] && vector_lanes() > 1 &&
                     tiling_.pixel_stride * bytes % (kUnroll * kVectorBytes) == 0 &&
                     width() % (kUnroll * vector_lanes()) == 0 &&
                     regions_[kInput].offset % (kUnroll * vector_lanes()) == 0 &&
@@ -177,7 +176,8 @@ void for_each_tile(const Context& context, const Window& window, const View& x, 
   cpu::parallel(context, tiling.tasks(), cycles, [&](cpu::TaskQueue& queue) {
     Tile tile(tiling);
     queue.for_each([&](int64_t index) {
-      const bool looks_ahead = outgrows_cache && index + 1 < tiling.tasks();
+      const bool looks_ahead =
+          outgrows_cache && tiling.vector_lanes > 1 && index + 1 < tiling.tasks();
       const Task task = tiling.task(index), next = looks_ahead ? tiling.task(index + 1) : task;
       tile.begin(task, looks_ahead ? &next : nullptr);
       body(tile);

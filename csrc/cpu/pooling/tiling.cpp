@@ -2,17 +2,18 @@
 
 #include <algorithm>
 
+#include "cpu/common/tuning.h"
 #include "cpu/pooling/lanes.h"
 
 namespace torchnnx::TORCHNNX_ISA::pooling {
 namespace {
 
-constexpr int64_t kBoxVectors = (128 << 10) / kVectorBytes;
-// The widest pixel, in vectors. Reading part of each channels-last pixel is slow enough that its
-// box may grow beyond the usual size, up to a limit.
-constexpr int64_t kWidestStaged = 512 / kVectorBytes, kWidestInPlace = 4096 / kVectorBytes;
-constexpr int64_t kLargestBoxVectors = 8 * kBoxVectors;
-constexpr int64_t kShortestRow = 32;
+using namespace tuning::pooling;
+
+constexpr int64_t kBoxVectors = kBoxBytes / kVectorBytes;
+constexpr int64_t kLargestBoxVectors = kLargestBoxBytes / kVectorBytes;
+constexpr int64_t kWidestStaged = kWidestStagedBytes / kVectorBytes;
+constexpr int64_t kWidestInPlace = kWidestInPlaceBytes / kVectorBytes;
 
 int64_t halo(const WindowAxis& axis) { return std::max<int64_t>(0, axis.extent() - axis.stride); }
 
@@ -47,14 +48,19 @@ Tiling::Tiling(const Window& window, const View& x, const View& y, Direction dir
   if (depth.input == 1 && depth.output == 1 && depth.kernel == 1 && depth.low == 0)
     depth = {samples, samples}, samples = 1;
   choose_boxes();
-  // Channels that fill no vector form a group of their own, so that the rest need no staging.
-  whole_lanes_ = channels_last_ && !converts ? lanes_ / vector_lanes * vector_lanes : lanes_;
   std::copy_n(boxes_, kAxes, slots_);
   if (!channels_last_ && lanes_ < vector_lanes) choose_bands();
+  if (!converts && staging_is_wasted()) {
+    band_axis_ = -1;
+    std::copy_n(boxes_, kAxes, slots_);
+    group_lanes_ = channels_last_ ? lanes_ : 1;
+    vector_lanes = 1;
+  }
   while (true) {
-    groups_ = ceil_div(whole_lanes_, group_lanes_) + (whole_lanes_ < lanes_);
+    groups_ = ceil_div(lanes_, group_lanes_);
     tasks_ = samples * groups_ * slots_[0] * slots_[1] * slots_[2];
-    if (threads == 1 || tasks_ >= 2 * threads || group_lanes_ == vector_lanes) break;
+    if (threads == 1 || tasks_ >= 2 * threads || group_lanes_ == vector_lanes || vector_lanes == 1)
+      break;
     group_lanes_ = round_up(group_lanes_ / 2, vector_lanes);
   }
 }
@@ -87,6 +93,19 @@ void Tiling::choose_boxes() {
     box_outputs_[a] = ceil_div(axis.output, ceil_div(axis.output, outputs));
     boxes_[a] = ceil_div(axis.output, box_outputs_[a]);
   }
+}
+
+bool Tiling::staging_is_wasted() const {
+  if (channels_last_) return lanes_ % vector_lanes != 0;
+  double box = 1, inputs_to_a_tap = 1;
+  for (int a = 0; a < kAxes; ++a) {
+    const WindowAxis& axis = window.axis[a];
+    box *= box_size(axis, box_outputs_[a]);
+    inputs_to_a_tap *= std::max(1.0, 1.0 * std::min(axis.stride, axis.input) / axis.kernel);
+  }
+  if (direction == Direction::forward && inputs_to_a_tap >= kSparseStride) return true;
+  const bool has_idle_lanes = 2 * lanes_ <= vector_lanes && band_axis_ < 0;
+  return box > kLargestBoxVectors || (has_idle_lanes && box > kBoxVectors / 2);
 }
 
 void Tiling::choose_bands() {
@@ -128,9 +147,9 @@ Task Tiling::task(int64_t index) const {
   Task task;
   const int64_t inner = channels_last_ ? take(groups_) : 0;
   for (int a = kAxes - 1; a >= 0; --a) task.box[a] = take(slots_[a]);
-  const int64_t first = std::min((channels_last_ ? inner : index) * group_lanes_, whole_lanes_);
-  task.lanes = first < whole_lanes_ ? std::min(group_lanes_, whole_lanes_ - first) : lanes_ - first;
-  task.staged = !channels_last_ || converts || first == whole_lanes_;
+  const int64_t first = (channels_last_ ? inner : index) * group_lanes_;
+  task.lanes = std::min(group_lanes_, lanes_ - first);
+  task.staged = vector_lanes > 1 && (!channels_last_ || converts);
   for (Side side : {kInput, kOutput}) {
     task.offset[side] =
         channels_last_ ? index * image_[side] * lanes_ + first : first * image_[side];

@@ -3,6 +3,9 @@
 // The kernels see one layout only, in which each pixel is a few whole vectors. A channels-last
 // tensor of the right type has it already. Any other is staged: a contiguous one is transposed so
 // that the lanes are planes or, where there are too few of those, equal bands of one plane.
+//
+// Where staging would mostly copy gaps or idle lanes, or outgrow the cache, `vector_lanes` is 1.
+// The tensors then stay in place, and a vector's lanes are neighbouring targets, however far apart.
 #pragma once
 
 #include "cpu/pooling/plan.h"
@@ -34,12 +37,13 @@ class Tiling {
  private:
   void choose_boxes();
   void choose_bands();
+  bool staging_is_wasted() const;
   void place_band(int64_t slot, Task& task) const;
 
   bool channels_last_;
   int64_t image_[2];             // pixels, by Side
   int64_t lanes_, group_lanes_;  // of a sample if channels-last, else of the whole tensor
-  int64_t whole_lanes_, groups_;
+  int64_t groups_;
   int64_t box_outputs_[kAxes], boxes_[kAxes];
   int band_axis_ = -1;
   Span alike_;  // the boxes along band_axis_ that meet no border

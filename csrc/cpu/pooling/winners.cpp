@@ -14,17 +14,17 @@ struct Gather {
   const std::uint8_t* winners;
   A* y;
 
-  template <int N, int Step>
-  TORCHNNX_INLINE void operator()(const Group<N, Step>& group) const {
+  template <class G, int N = G::kSize>
+  TORCHNNX_INLINE void operator()(const G& group) const {
     Vec<A> chosen[N] = {};
     Numbers<A> winner[N];
     TORCHNNX_UNROLL
-    for (int i = 0; i < N; ++i) winner[i] = load_winners<A>(winners + group.target(i));
+    for (int i = 0; i < N; ++i) winner[i] = group.target(i).template read_winners<A>(winners);
     for (const Tap& tap : group.taps) {
       TORCHNNX_UNROLL
       for (int i = 0; i < N; ++i)
-        chosen[i] = blend(winner[i] == splat<Numbers<A>>(tap.number),
-                          load(x + group.source(i, tap)), chosen[i]);
+        chosen[i] = blend(winner[i] == splat<Numbers<A>>(tap.number), group.source(i, tap).read(x),
+                          chosen[i]);
     }
     group.put(y, chosen, false);
   }
@@ -37,15 +37,16 @@ struct Scatter {
   A* x;
   bool streams;
 
-  template <int N, int Step>
-  TORCHNNX_INLINE void operator()(const Group<N, Step>& group) const {
+  template <class G, int N = G::kSize>
+  TORCHNNX_INLINE void operator()(const G& group) const {
     Vec<A> total[N] = {};
     for (const Tap& tap : group.taps) {
       TORCHNNX_UNROLL
       for (int i = 0; i < N; ++i) {
-        const int64_t source = group.source(i, tap);
-        const Numbers<A> wins = load_winners<A>(winners + source) == splat<Numbers<A>>(tap.number);
-        total[i] += only_where(wins, load(y + source));
+        const auto source = group.source(i, tap);
+        const Numbers<A> wins =
+            source.template read_winners<A>(winners) == splat<Numbers<A>>(tap.number);
+        total[i] += only_where(wins, source.read(y));
       }
     }
     group.put(x, total, streams);
