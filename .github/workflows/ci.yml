@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 2 * * *"
 
 defaults:
   run:
@@ -22,6 +24,19 @@ jobs:
         with: { python-version: "3.11" }
       - run: . ci/setup && ci/${{ matrix.script }}
         env: { TORCH_REQUIREMENT: "torch==2.13.0" }
+
+  nightly:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [test, composed, emulate, sanitize, variants, properties, programs, shapes]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.11" }
+      - run: . ci/setup && ci/nightly ${{ matrix.part }}
 
   cuda:
     runs-on: ubuntu-24.04
