@@ -166,7 +166,7 @@ add_form("gelu-tanh", nx.gelu, F.gelu, ROWS, approximate="tanh")
 add_form("softplus-threshold", NF.softplus, F.softplus, ROWS, beta=2, threshold=1)
 add("leaky_relu-tensor", nx.leaky_relu, leaky_relu, ROWS, (4,))
 add("elu-tensor", nx.elu, elu, ROWS, (4,))
-add("celu-tensor", lambda x, a: nx.celu(x, a + 7), lambda x, a: celu(x, a + 7), ROWS, ())
+add("celu-tensor", lambda x, a: nx.celu(x, 1 + a * a), lambda x, a: celu(x, 1 + a * a), ROWS, ())
 
 
 def add_in_place(name, *parameters):

@@ -82,7 +82,8 @@ def test_a_large_weight_without_an_edge():
 
 @every_case
 def test_vmap_over_no_samples(case):
-    inputs = case.inputs(requires_grad=True)
+    # Stock's arithmetic, which some cases use, raises for a scalar that is mapped over nothing.
+    inputs = torch.atleast_1d(case.inputs(requires_grad=True))
     everything = tuple(range(len(inputs)))
     for mapped in [*[(i,) for i in everything], everything]:
         dims = tuple(0 if i in mapped else None for i in everything)
