@@ -32,7 +32,6 @@ CALLS = {
     "conv_act_output": FUSED,
     "conv_data_grad": {"y": Y, "weight": WEIGHT, "bias": (4,), **CONV},
     "conv_filter_grad": {"x": X, "y": Y, **CONV},
-    "glu": {"x": X, "dim": 1},
     "im2col": {"x": X, "window": WINDOW},
     "jet_activation": {"jet": JET, **NAMED, "summed": 2},
     "jet_activation_grad": {"jet": JET, "cotangent": JET, **NAMED, "summed": 2},

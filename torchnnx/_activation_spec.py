@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Row
+from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spec
 from torchnnx._checks import check_companion, choice, describe
 from torchnnx._core.gate import RUN, way
 from torchnnx._core.internals import autocast_enabled, has_hooks
-from torchnnx._ops.activation.formula import Formula, Spec
 
 # The module classes whose effect is exactly a row's. torchnnx.nn adds its own.
 FUSIBLE_MODULES: dict[type, str] = {

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from torchnnx._series import Series, where
 
 
@@ -203,3 +205,21 @@ PUBLIC_ROWS = {
     if row.name not in _ONLY_VARIANTS
     for name in (row.name, *row.aliases)
 }
+
+
+class Formula(NamedTuple):
+    """A row of the table, with its two numbers."""
+
+    name: str
+    first: float = 0.0
+    second: float = 0.0
+
+
+class Spec(NamedTuple):
+    formula: Formula
+    parameter: Tensor | None = None  # a vector, in place of the first number
+
+    def output_suffices(self) -> bool:
+        """Whether the derivatives at the output equal those at the input."""
+        name, first, second = self.formula
+        return self.parameter is None and ROWS[name].output_suffices(first, second)

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from torchnnx._activation_spec import as_companion, fusible_spec, make_spec, number
-from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Row
+from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spec
 from torchnnx._checks import FLOATS, INTEGERS, check_tensor, choice, describe, flag, integer
 from torchnnx._core.gate import DISPATCH, way
 from torchnnx._core.internals import PLAIN_TYPES
 from torchnnx._layout import is_dense
-from torchnnx._ops.activation import gated
 from torchnnx._ops.activation.channels import channel_add
-from torchnnx._ops.activation.formula import Formula, Spec
-from torchnnx._ops.activation.pointwise import apply, overwrite
+from torchnnx._ops.activation.pointwise import apply, at, overwrite
 from torchnnx._ops.activation.signs import CACHED_BYTES, leaky_relu_with_signs
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped, written_to
@@ -102,7 +100,9 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
     dim = _axis("glu", x, dim)
     if x.shape[dim] % 2 != 0:
         raise ValueError(f"glu: x has size {x.shape[dim]} along dim {dim}; expected an even size")
-    return gated.glu(x, dim)
+    # The backward of a split joins the halves, where that of two slices would pad each and add.
+    gain, gate = x.split_with_sizes([x.shape[dim] // 2] * 2, dim)
+    return at(gate, Formula("sigmoid")).along((gain,))
 
 
 def _random_slopes(x: Tensor, lower: float, upper: float) -> Tensor:

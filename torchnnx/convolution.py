@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from torchnnx._activated_conv import activated_conv
 from torchnnx._checks import (
     check_bias,
     check_companion,
@@ -13,7 +14,6 @@ from torchnnx._checks import (
 )
 from torchnnx._layout import prefers_channels_last
 from torchnnx._ops.convolution import bilinear as ops
-from torchnnx._ops.convolution.activated import activated_conv
 from torchnnx._ops.convolution.bilinear import Layer
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped

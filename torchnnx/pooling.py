@@ -11,8 +11,8 @@ from torchnnx._checks import FLOATS, INTEGERS, check_tensor, describe, flag, int
 from torchnnx._layout import prefers_channels_last
 from torchnnx._ops.pooling import maximum, mean, norm
 from torchnnx._ops.pooling.geometry import Geometry
-from torchnnx._ops.pooling.stages import Stages, stages_of
 from torchnnx._pooled_axes import as_batch, pooled_rank
+from torchnnx._pooling_stages import Stages, stages_of
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped
 from torchnnx._window import Axis, Padding, Sizes, Window, make_window, window_of

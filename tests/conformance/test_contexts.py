@@ -110,8 +110,9 @@ def test_changing_a_tensor_afterwards_is_harmless_or_raises(case, dispatched):
     for changed in range(len(case.shapes) + 1):
         try:
             torch.testing.assert_close(gradients(case.ours, changed), expected)
-        except RuntimeError as error:
-            assert "modified by an inplace operation" in str(error)
+        except RuntimeError as error:  # torch has other words for the halves that glu splits off
+            words = "modified inplace" if case.name == "glu" else "modified by an inplace operation"
+            assert words in str(error)
 
 
 def test_the_result_can_be_changed_in_place_where_stock_s_can(case):

@@ -4,9 +4,8 @@ import pytest
 import torch
 from helpers import FLOATS, check_derivatives, laid_out, random
 
-from torchnnx._activation_table import ROWS
+from torchnnx._activation_table import ROWS, Formula
 from torchnnx._kernels import backend
-from torchnnx._ops.activation.formula import Formula
 from torchnnx._ops.activation.pointwise import at
 from torchnnx._ops.laplacian.activation import jet_activation, jet_activation_grad
 from torchnnx._ops.laplacian.dense import jet_dense

@@ -78,7 +78,14 @@ def in_place(declared: Any) -> Callable[..., Tensor]:
 
     `reads_input` says whether the rules need that tensor's old values.
     """
-    record, label = nodes.overwrite_recorder(declared), f"torchnnx::{declared.name}"
+
+    def forward(ctx: Any, x: Tensor, *rest_and_input: Any) -> Tensor:
+        args = (x if rest_and_input[-1] is None else rest_and_input[-1], *rest_and_input[:-1])
+        ctx.mark_dirty(x)
+        nodes.save(ctx, declared(*args), args, x)
+        return x
+
+    record, label = nodes.eager_apply(declared, forward, True), f"torchnnx::{declared.name}"
 
     def call(x: Tensor, *rest: Any, reads_input: bool) -> Tensor:
         # Recorded before it is written, so that a tensor which autograd refuses stays unchanged.

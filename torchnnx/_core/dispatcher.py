@@ -36,9 +36,8 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
         if issubclass(declared, Fused):
             op = schema.make(*args)
             records = any(each is not None and each.requires_grad for each in args[schema.tensors])
-            if transformed or internals.in_dual_level():
-                return op.decompose()
-            if not op.fits(records and torch.is_grad_enabled()):
+            is_plain = not (transformed or internals.in_dual_level())
+            if not (is_plain and op.fits(records and torch.is_grad_enabled())):
                 return op.decompose()
         call = (flat, torch.is_grad_enabled(), internals.forward_grad_enabled())
         if transformed:
@@ -52,8 +51,7 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
     return kernel
 
 
-def register(declared: type[Op[Any]]) -> Any:
-    """Returns `torch.ops.torchnnx.<name>.default`."""
+def register(declared: type[Op[Any]]) -> None:
     schema = declared.schema
     LIBRARY.define(schema.text, tags=(torch.Tag.pt2_compliant_tag,))
     packet = getattr(torch.ops.torchnnx, declared.name)
@@ -77,4 +75,3 @@ def register(declared: type[Op[Any]]) -> Any:
     torch.library.register_fake(overload, lambda *flat: parsed(*flat).allocate(), lib=LIBRARY)
     if declared.products is not Op.products:
         register_flop_formula(packet, get_raw=True)(lambda *a, **_: 2 * parsed(*a).products())
-    return overload

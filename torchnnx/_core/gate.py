@@ -12,18 +12,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from torchnnx._checks import dtype_under_autocast
-from torchnnx._core.internals import (
-    dispatch_mode_count,
-    function_mode_enabled,
-    has_storage,
-    is_jit_tracing,
-    is_lazy_zero,
-    only_sets_default_device,
-    profiler_enabled,
-    profiler_event,
-    transforms_active,
-    without_autocast,
-)
+from torchnnx._core import internals
 from torchnnx._kernels.backend import cpu
 
 T = TypeVar("T")
@@ -36,17 +25,17 @@ def make_gate(*watchers: Callable[[], Any]) -> Callable[[tuple[Any, ...]], str]:
     return cpu.make_gate(
         (
             (DISPATCH, RUN, RECORD),
-            (transforms_active, is_jit_tracing, *watchers),
+            (internals.transforms_active, internals.is_jit_tracing, *watchers),
             ("is_cpu", "is_cuda"),
-            (has_storage,),  # which the wrappers of both vmaps and of `torch.func.grad` lack
-            (Tensor.is_neg, is_lazy_zero),
+            (internals.has_storage,),  # which the wrappers of vmap and `func.grad` lack
+            (Tensor.is_neg, internals.is_lazy_zero),
             ("requires_grad",),
             (is_grad_enabled,),
         )
     )
 
 
-_gate, _gate_past_watchers = make_gate(dispatch_mode_count), make_gate()
+_gate, _gate_past_watchers = make_gate(internals.dispatch_mode_count), make_gate()
 
 
 def way(args: tuple[Any, ...], past_watchers: bool = False) -> str:
@@ -57,26 +46,22 @@ def way(args: tuple[Any, ...], past_watchers: bool = False) -> str:
     """
     if is_dynamo_compiling() or forward_ad._current_level >= 0:
         return DISPATCH
-    if function_mode_enabled() and not only_sets_default_device():
+    if internals.function_mode_enabled() and not internals.only_sets_default_device():
         return DISPATCH
     return _gate_past_watchers(args) if past_watchers else _gate(args)
 
 
 def observed(label: str, call: Callable[..., T], *args: Any) -> T:
     """Runs a kernel under the name that the dispatcher would have given the profiler."""
-    if profiler_enabled():
-        with profiler_event(label):
+    if internals.profiler_enabled():
+        with internals.profiler_event(label):
             return call(*args)
     return call(*args)
 
 
 def with_casts(call: Callable[..., T], args: Sequence[Any]) -> T:
     """Calls an op that follows autocast."""
-    args = [
-        arg.to(dtype_under_autocast(arg))
-        if isinstance(arg, Tensor) and arg.is_floating_point()
-        else arg
-        for arg in args
-    ]
-    with without_autocast():
+    floats = [isinstance(arg, Tensor) and arg.is_floating_point() for arg in args]
+    args = [x.to(dtype_under_autocast(x)) if f else x for x, f in zip(args, floats, strict=True)]
+    with internals.without_autocast():
         return call(*args)

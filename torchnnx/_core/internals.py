@@ -1,5 +1,6 @@
 """The only module that touches torch's private names; a missing one fails the import."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -63,7 +64,6 @@ _set_forward_grad_enabled = _private("_C._set_fwd_grad_enabled")
 _transform_level = _private("_C._functorch.maybe_current_level")
 _innermost_transform = _private("_C._functorch.peek_interpreter_stack")
 _as_vmap = _private("_C._functorch.CVmapInterpreterPtr")
-_without_keys = _private("_C._ExcludeDispatchKeyGuard")
 _BATCHED = _private("_C.DispatchKeySet")(_private("_C.DispatchKey.FuncTorchBatched"))
 _saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
 _any_global_hook = _private("nn.modules.module._has_any_global_hook")
@@ -77,6 +77,8 @@ for _name in ("_input_metadata", "_register_hook_dict", "apply", "materialize_gr
     _private(f"autograd.Function._backward_cls.{_name}")
 _private("autograd.forward_ad._current_level")
 
+below_vmap = functools.partial(_private("_C._ExcludeDispatchKeyGuard"), _BATCHED)
+node_class_of = operator.attrgetter("_backward_cls")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -96,10 +98,6 @@ def innermost_vmap() -> tuple[int, int]:
     """Its level and its size."""
     transform = _innermost_transform()  # `_as_vmap` points into it, and does not keep it alive
     return transform.level(), _as_vmap(transform).batchSize()
-
-
-def below_vmap() -> Any:
-    return _without_keys(_BATCHED)
 
 
 def may_be_differentiated() -> bool:
@@ -128,16 +126,11 @@ def apply_at_one_level(function: Any, *args: Any) -> Any:
 
 
 def call_below_autograd(op: Any, args: Sequence[Any], grad_mode: bool, forward_mode: bool) -> Any:
-    """For a Function's `forward`, where both modes are off and would hide the call from outer
-    transforms."""
+    """For a Function's `forward`: `apply` has turned both modes off, and restores them itself."""
     _set_grad_enabled(grad_mode)
     _set_forward_grad_enabled(forward_mode)
-    try:
-        with _below_autograd():
-            return op(*args)
-    finally:
-        _set_grad_enabled(False)
-        _set_forward_grad_enabled(False)
+    with _below_autograd():
+        return op(*args)
 
 
 def keep_dynamo_out(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -160,10 +153,6 @@ def expected_cotangent(node: Any, output: int) -> tuple[tuple[int, ...], torch.d
 
 def cotangent_elements(node: Any) -> int:
     return sum(math.prod(metadata.shape) for metadata in node._input_metadata)
-
-
-def node_class_of(function: Any) -> Any:
-    return function._backward_cls
 
 
 def write_count(tensor: Tensor) -> int:

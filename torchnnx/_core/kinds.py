@@ -3,12 +3,13 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchnnx._core import pruning
-from torchnnx._core.op import Gradients, Op, Result, Saved
+from torchnnx._core.op import Gradients, Op, Result
 
 _FEW_PRODUCTS = 1 << 15
 
@@ -20,11 +21,10 @@ def total(terms: Sequence[Tensor]) -> Tensor:
 class Linear(Op[Tensor]):
     """Linear in its only tensor."""
 
+    is_linear = True
+
     def transpose(self, cotangent: Tensor) -> Tensor:
         raise NotImplementedError
-
-    def saved(self, result: Tensor) -> Saved:
-        return (None,)
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         return (self.transpose(cotangent),)
@@ -39,14 +39,11 @@ class Bilinear(Op[Tensor]):
     Its `backward` is the pair of its transposes.
     """
 
-    follows_autocast: ClassVar[bool] = True
+    follows_autocast = True
+    unsaved = ("bias",)
 
     def needed(self) -> tuple[bool, ...]:
         return pruning.needed(self.node, lambda: self.products() < _FEW_PRODUCTS)
-
-    def spread_bias(self, bias: Tensor) -> Tensor:
-        """The result if the product were zero."""
-        raise NotImplementedError
 
     def jvp(self, tangent: Any) -> Tensor:
         (a, b, *_), (a_tangent, b_tangent, *bias) = self.tensors(), tangent.tensors()
@@ -55,7 +52,8 @@ class Bilinear(Op[Tensor]):
             if left is not None and right is not None:
                 terms.append(self.over(left, right, *bias))
                 bias = [None] * len(bias)
-        return total(terms) if terms else self.spread_bias(*bias)
+        # Only the bias moves: zeros for both factors keep an infinite one out of the tangent.
+        return total(terms) if terms else self.over(torch.zeros_like(a), torch.zeros_like(b), *bias)
 
 
 class Symmetric(Op[Tensor]):

@@ -16,7 +16,7 @@ def save(ctx: Any, op: Op[Any], args: tuple[Any, ...], result: Any) -> None:
     ctx.options = args[op.schema.options]
     # On small tensors, the methods that set these two cost as much as the kernel.
     ctx.materialize_grads = False
-    ctx.to_save = op.saved(result)
+    ctx.to_save = op.saved(args, result)
     if op.reads_shape:
         ctx.first_shape = args[0].shape
 
@@ -57,8 +57,7 @@ def function_of(
 
     def apply(ctx: Any, first: Any, second: Any = None) -> Gradients:
         """`backward` as the engine calls it, less the work that `pruning` finds needless."""
-        if has_residual:
-            second = None
+        second = None if has_residual else second
         if first is None and second is None:
             return padded(ctx, pruning.keep_promise(ctx))
         if ctx.zero_notes and pruning.got_only_zeros(ctx, (first, second)):
@@ -68,10 +67,7 @@ def function_of(
                 return apply(ctx, first, second)
         op, flags = restore(ctx, ctx.saved_tensors), ctx.needs_input_grad
         wanted = wanted_of(op.needed() if flags.count(True) > 1 else flags)
-        if second is None:
-            gradients = op.backward(wanted, first)
-        else:
-            gradients = op.backward(wanted, first, second)
+        gradients = op.backward(wanted, first, *() if second is None else (second,))
         if is_grad_enabled():
             pruning.become_feeder(ctx, gradients[0])
         return gradients + padding
@@ -92,8 +88,9 @@ def function_of(
     return function
 
 
-def _eager_apply(function: Any) -> Callable[..., Any]:
+def eager_apply(declared: type[Op[Any]], forward: Any, extra_argument: bool = False) -> Any:
     """`Function.apply` only adds the handling of transforms to its base class's."""
+    function = function_of(declared, torch.autograd.Function, forward, extra_argument)
     return super(torch.autograd.Function, function).apply
 
 
@@ -111,20 +108,4 @@ def recorder(declared: type[Op[Any]], value_only: bool = False) -> Callable[...,
             ctx.mark_non_differentiable(result[1])
         return result
 
-    return _eager_apply(function_of(declared, torch.autograd.Function, forward))
-
-
-def overwrite_recorder(declared: type[Op[Tensor]]) -> Callable[..., Any]:
-    """Records that the result replaces the first argument, without writing it yet.
-
-    A further argument is a copy of the first for the rules to read, or None if the result will do.
-    """
-
-    def forward(ctx: Any, x: Tensor, *rest: Any) -> Tensor:
-        *others, copy = rest
-        args = (x if copy is None else copy, *others)
-        ctx.mark_dirty(x)
-        save(ctx, declared(*args), args, x)
-        return x
-
-    return _eager_apply(function_of(declared, torch.autograd.Function, forward, True))
+    return eager_apply(declared, forward)

@@ -13,7 +13,6 @@ from torchnnx._core.schema import Schema
 
 Result = TypeVar("Result")
 Gradients: TypeAlias = tuple[Tensor | None, ...]  # one for each tensor argument
-Saved: TypeAlias = tuple[Tensor | None, ...]
 
 
 @dataclass_transform()
@@ -28,9 +27,11 @@ class Op(Generic[Result]):
     schema: ClassVar[Schema]
     call: ClassVar[Callable[..., Any]]  # what `declare` returned
     follows_autocast: ClassVar[bool] = False
-    has_residual: ClassVar[bool] = False  # a second result, which only the rules read
-    keeps: ClassVar[bool] = False  # `saved` ends with a result, which the rules read as `kept`
-    reads_shape: ClassVar[bool] = False  # the rules read `first_shape`
+    is_linear: ClassVar[bool] = False  # in its first tensor, which then need not be saved
+    unsaved: ClassVar[Sequence[str]] = ()  # the tensors that no derivative rule reads
+    keeps: ClassVar[bool] = False  # the rules read the last result, as `kept`
+    has_residual: ClassVar[bool] = False  # that is a second result, for the rules alone
+    reads_shape: ClassVar[bool] = False  # they read the first tensor's shape, as `first_shape`
 
     # Set for the derivative rules.
     node: Any
@@ -65,9 +66,14 @@ class Op(Generic[Result]):
         """The multiply-adds that `FlopCounterMode` counts: those of matrix products."""
         return 0
 
-    def saved(self, result: Result) -> Saved:
-        """What the derivative rules find in place of each tensor."""
-        return self.tensors()
+    def saved(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
+        """What the derivative rules find in place of each tensor, and then of `kept`."""
+        tensors = [*args[self.schema.tensors]]
+        for position in self.schema.unsaved:
+            tensors[position] = None
+        if self.keeps:
+            tensors.append(result[-1] if type(result) is tuple else result)
+        return tuple(tensors)
 
     def needed(self) -> tuple[bool, ...]:
         """Which gradients this pass will use, where several arguments require one."""

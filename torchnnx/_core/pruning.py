@@ -9,7 +9,7 @@ Zeros only make a gradient defined. So none are sent along an edge whose feeder,
 promised that edge a gradient, takes part in the pass.
 """
 
-import functools
+import itertools
 import math
 import operator
 import weakref
@@ -28,7 +28,6 @@ Edge = tuple[Any, int]  # a graph node, and which of its outputs
 
 _STREAMED_BYTES = 8 << 20
 _FEW_ZEROS = 1 << 12
-_node_of = operator.itemgetter(0)
 
 
 class _Note(NamedTuple):
@@ -58,13 +57,9 @@ def _edges(ctx: Any) -> dict[int, Edge]:
     A view made under `no_grad` requires one and has no edge. The others cannot be told apart then,
     so there are none here, and nothing is pruned.
     """
-    positions, edges = _positions(ctx.needs_input_grad), [*filter(_node_of, ctx.next_functions)]
+    positions = [*itertools.compress(itertools.count(), ctx.needs_input_grad)]
+    edges = [*filter(operator.itemgetter(0), ctx.next_functions)]
     return dict(zip(positions, edges, strict=True)) if len(positions) == len(edges) else {}
-
-
-@functools.lru_cache(1024)
-def _positions(flags: tuple[bool, ...]) -> list[int]:
-    return [i for i, flag in enumerate(flags) if flag]
 
 
 class _Leaves:
@@ -103,16 +98,6 @@ def needed(ctx: Any, is_small: Callable[[], bool] | None = None) -> tuple[bool, 
         flags[position] = _is_followed(edge)
         found = found or flags[position]
     return tuple(flags)
-
-
-def needed_as_one(ctx: Any, first: int) -> tuple[bool, ...]:
-    """`needed`, with fewer questions: the arguments from `first` on are dropped only together."""
-    required = ctx.needs_input_grad
-    if internals.pass_runs_every_node() or not (edges := _edges(ctx)):
-        return required
-    keeps = any(_is_followed(edge) for position, edge in edges.items() if position >= first)
-    leading = [position in edges and _is_followed(edges[position]) for position in range(first)]
-    return (*leading, *[keeps and each for each in required[first:]])
 
 
 def zeros_can_be_skipped(like: Tensor) -> bool:

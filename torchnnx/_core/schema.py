@@ -40,8 +40,12 @@ class Schema:
         self.option_names = tuple(fields)[len(self.tensor_names) :]
         self.tensors = slice(-len(self.option_names) or None)  # of `args`
         self.options = slice(-len(self.option_names) or len(fields), None)
+        names = enumerate(self.tensor_names)
+        self.unsaved = [i for i, name in names if name in op.unsaved or (i == 0 and op.is_linear)]
         self.list_at = len(self.tensor_names) - 1 if TensorList in fields.values() else None
-        self.make: Callable[..., Any] = op if self.list_at is None else self._gathering(op)
+        self.make: Callable[..., Any] = op
+        if self.list_at is not None:
+            self.make = lambda *args: op(*self._gathered(args), *args[self.options])
 
         members = {name: fields[name] for name in self.tensor_names}
         self._groups: list[tuple[Any, int, int]] = []  # each option's class and place in `flat`
@@ -54,9 +58,6 @@ class Schema:
         self._options = remembered(tensors=0)(self._grouped)
         arguments = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in members.items())
         self.text = f"{op.name}({arguments}) -> {_TYPES[op.allocate.__annotations__['return']]}"
-
-    def _gathering(self, op: Any) -> Callable[..., Any]:
-        return lambda *args: op(*self._gathered(args), *args[self.options])
 
     def _gathered(self, args: Sequence[Any]) -> list[Any]:
         tensors, at = list(args[self.tensors]), self.list_at

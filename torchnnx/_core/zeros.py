@@ -1,6 +1,5 @@
 """Derivatives that vanish but stay on the graph, so that the next order exists too."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +7,8 @@ from torch import Tensor
 
 from torchnnx._core.batching import fold, unfold
 from torchnnx._core.declare import declare
-from torchnnx._core.op import Gradients, Op, Saved
+from torchnnx._core.kinds import Linear
+from torchnnx._core.op import Gradients, Op
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 
 
@@ -41,22 +41,13 @@ class Zero(Op[Tensor], name="zero"):
         return zero(self.x), dims.x
 
 
-class Anchored(Op[Tensor]):
-    """The kind that is linear in its first tensor, and has a zero derivative by its last.
+class Anchored(Linear):
+    """Linear in its first tensor, with a zero derivative by its last, the anchor.
 
-    That last one, the anchor, is what the first one's coefficients came from. Any tensors between
-    the two are constants.
+    Any tensors between the two are constants.
     """
 
-    def transpose(self, cotangent: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def values_shape(self) -> Sequence[int]:
-        """The shape of the first tensor, which is not saved."""
-        raise NotImplementedError
-
-    def saved(self, result: Tensor) -> Saved:
-        return (None, *self.tensors()[1:])
+    reads_shape = True
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         values, *constants, anchor = wanted.tensors()
@@ -68,9 +59,7 @@ class Anchored(Op[Tensor]):
 
     def jvp(self, tangent: Any) -> Tensor:
         values, (_, *rest) = tangent.tensors()[0], self.tensors()
-        return self.over(
-            rest[-1].new_zeros(self.values_shape()) if values is None else values, *rest
-        )
+        return self.over(rest[-1].new_zeros(self.first_shape) if values is None else values, *rest)
 
     def batch(self, size: int, dims: Any) -> tuple[Any, int]:
         """More samples. No kernel reads the anchor, so it stays as it is."""

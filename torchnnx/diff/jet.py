@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._core.internals import PLAIN_TYPES
-from torchnnx._ops.laplacian.algebra import parts
+from torchnnx._ops.laplacian.composed import parts
 
 
 class NoRule(Exception):

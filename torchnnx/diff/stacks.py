@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from torchnnx._activation_spec import FUSIBLE_MODULES, fusible_spec
+from torchnnx._activation_table import Formula, Spec
 from torchnnx._core.internals import has_hooks
-from torchnnx._ops.activation.formula import Formula, Spec
 from torchnnx._ops.laplacian.stack import Formulas, jet_stack
 from torchnnx.diff.jet import DECLINED, Jet, NoRule, is_ordinary, require
 from torchnnx.diff.rules.activations import activate

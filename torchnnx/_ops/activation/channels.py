@@ -9,7 +9,7 @@ from torch import Tensor
 from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Linear
-from torchnnx._core.op import Gradients, Op, Saved
+from torchnnx._core.op import Gradients, Op
 from torchnnx._core.schema import Size
 from torchnnx._kernels.backend import backend_for
 from torchnnx._layout import along, elementwise_result, is_dense
@@ -63,15 +63,13 @@ class ChannelAdd(Op[Tensor], name="channel_add"):
     dim: int
 
     reads_shape = True
+    unsaved = ("x", "values")
 
     def allocate(self) -> Tensor:
         return elementwise_result(self.x)
 
     def fill(self, result: Tensor) -> None:
         torch.add(self.x, along(self.values, self.dim, result.ndim), out=result)
-
-    def saved(self, result: Tensor) -> Saved:
-        return None, None
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         return cotangent, channel_sum(cotangent, self.dim) if wanted.values else None

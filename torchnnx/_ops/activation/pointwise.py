@@ -1,22 +1,22 @@
 """m0 m1 m2 m3 (d/dx)^n (d/dp)^k f(x + bias; p): each derivative is the same op at another order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import ROWS
+from torchnnx._activation_table import ROWS, Formula, Spec
 from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.declare import declare, in_place
 from torchnnx._core.kinds import Symmetric
-from torchnnx._core.op import Gradients, Saved
+from torchnnx._core.op import Gradients
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 from torchnnx._kernels import composed
 from torchnnx._kernels.backend import backend_for
 from torchnnx._layout import MAX_STRIDED_RANK, elementwise_result
 from torchnnx._ops.activation.channels import channel_sum, shifted, spread, sum_like
-from torchnnx._ops.activation.formula import Formula, Spec
 
 _MAX_ORDER = 16  # as in csrc/core/activation.h
 _NO_MULTIPLIERS = (None, None, None, None)
@@ -39,12 +39,6 @@ class Activation(Symmetric, name="activation"):
         return elementwise_result(self.x)
 
     def fill(self, result: Tensor) -> None:
-        if self.order > 1 or self.parameter_order or result.ndim > MAX_STRIDED_RANK:
-            return self._fill_beyond_the_usual(result)
-        operands = (result, self.x, self.bias, self.parameter, self.directions())
-        backend_for(result).activation(*operands, *self.formula, self.dim, self.order, 0)
-
-    def _fill_beyond_the_usual(self, result: Tensor) -> None:
         x, multipliers, backend = self.x, self.directions(), backend_for(result)
         name, n, k = self.formula.name, self.order, self.parameter_order
         if n > 1 and name in ROWS and n > ROWS[name].degree:
@@ -57,10 +51,10 @@ class Activation(Symmetric, name="activation"):
         operands = (result, x, self.bias, self.parameter, multipliers)
         backend.activation(*operands, *self.formula, self.dim, n, k)
 
-    def saved(self, result: Tensor) -> Saved:
+    def saved(self, args: tuple[Any, ...], result: Tensor) -> tuple[Tensor | None, ...]:
         if self.formula.name == "relu" and self.order == 0 and self._is_bare():
             return result, None, None, *_NO_MULTIPLIERS  # as in stock: the next layer keeps it too
-        return self.x, self.bias, self.parameter, self.m0, self.m1, self.m2, self.m3
+        return args[self.schema.tensors]
 
     def _is_bare(self) -> bool:
         return self.parameter is self.m0 is self.m1 is self.m2 is self.m3 is None
@@ -111,22 +105,17 @@ class Activation(Symmetric, name="activation"):
         return terms
 
     def batch(self, size: int, dims: Any) -> tuple[Any, int]:
-        def call(x: Any, bias: Any, parameter: Any, multipliers: Any, dim: int) -> Tensor:
-            m0, m1, m2, m3 = multipliers
-            n, k = self.order, self.parameter_order
-            return activation(x, bias, parameter, m0, m1, m2, m3, self.formula, dim, n, k)
-
         pairs = zip(self.tensors(), dims.tensors(), strict=True)
         mapped: list[Any] = [t if t is None else mapped_first(t, dim, size) for t, dim in pairs]
         (x, bias, parameter, *multipliers), dim = mapped, self.dim
         if dims.bias is None and dims.parameter is None:
-            return call(x, self.bias, self.parameter, multipliers, dim + 1), 0
+            return replace(self, dim=dim + 1).over(x, self.bias, self.parameter, *multipliers), 0
         if bias is None and parameter.shape[1] == 1:
-            return call(x, None, parameter.squeeze(1), multipliers, 0), 0
+            return replace(self, dim=0).over(x, None, parameter.squeeze(1), *multipliers), 0
         shape = (size, x.shape[dim + 1])
         bias, parameter = [v if v is None else v.expand(shape).flatten() for v in (bias, parameter)]
         x, *multipliers = [t if t is None else fold(t, 0, size, dim) for t in (x, *multipliers)]
-        return unfold(call(x, bias, parameter, multipliers, dim), size, dim)
+        return unfold(self.over(x, bias, parameter, *multipliers), size, dim)
 
 
 activation = declare(Activation)

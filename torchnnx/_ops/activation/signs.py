@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._activation_table import Formula
 from torchnnx._core.declare import declare, value_of
 from torchnnx._core.kinds import Fused
-from torchnnx._core.op import Gradients, Saved
+from torchnnx._core.op import Gradients
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 from torchnnx._kernels import backend
 from torchnnx._layout import is_dense
-from torchnnx._ops.activation.formula import Formula
 from torchnnx._ops.activation.pointwise import at
 
 _BLOCK = 512  # elements, as in csrc/core/activation.h
@@ -44,10 +44,6 @@ class LeakyWithSigns(Fused[tuple[Tensor, Tensor]], name="leaky_relu_with_signs")
 
     def fill(self, result: tuple[Tensor, Tensor]) -> None:
         backend.cpu.signed_scale(*result, self.x, self.slope, True)
-
-    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
-        _, signs = result
-        return self.x, signs
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         return (scale_by_signs(self.x, cotangent, self.kept, self.slope),)

@@ -8,15 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from torchnnx._activation_table import Formula, Spec
 from torchnnx._core.declare import declare
-from torchnnx._core.gate import RUN, way
 from torchnnx._core.kinds import total
-from torchnnx._core.op import Gradients, Op, Result, Saved
+from torchnnx._core.op import Gradients, Op, Result
 from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.activation.channels import sum_like
-from torchnnx._ops.activation.formula import Formula, Spec
 from torchnnx._ops.activation.pointwise import Activation, at
-from torchnnx._ops.convolution.bilinear import Conv, Layer, batch_filtering, conv
+from torchnnx._ops.convolution.bilinear import Conv, Layer, batch_filtering
 
 
 class _Activated(Op[Result]):
@@ -30,6 +29,7 @@ class _Activated(Op[Result]):
     formula: Formula
 
     follows_autocast = keeps = True
+    unsaved = ("bias",)
 
     def conv(self) -> Conv:
         return Conv(self.x, self.weight, self.bias, self.layer)
@@ -37,7 +37,8 @@ class _Activated(Op[Result]):
     def activation(self) -> Activation:
         return at(self.kept, self.formula, self.parameter)
 
-    def _fill(self, y: Tensor, z: Tensor | None) -> None:
+    def fill(self, result: Any) -> None:
+        y, z = result if type(result) is tuple else (result, None)
         x, weight, parameter = self.x, self.weight, self.parameter
         window, groups, algorithm, _ = self.layer
         if algorithm == "vendor":
@@ -79,13 +80,6 @@ class ConvAct(_Activated[tuple[Tensor, Tensor]], name="conv_act"):
     def allocate(self) -> tuple[Tensor, Tensor]:
         return self.conv().allocate(), self.conv().allocate()
 
-    def fill(self, result: tuple[Tensor, Tensor]) -> None:
-        self._fill(*result)
-
-    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
-        _, z = result
-        return self.x, self.weight, None, self.parameter, z
-
     def jvp(self, tangent: Any) -> tuple[Tensor, Tensor]:
         y, z = self._tangents(tangent)
         return y, self.kept.new_zeros(self.kept.shape) if z is None else z
@@ -96,12 +90,6 @@ class ConvActOutput(_Activated[Tensor], name="conv_act_output"):
 
     def allocate(self) -> Tensor:
         return self.conv().allocate()
-
-    def fill(self, y: Tensor) -> None:
-        self._fill(y, None)
-
-    def saved(self, y: Tensor) -> Saved:
-        return self.x, self.weight, None, self.parameter, y
 
     def activation(self) -> Activation:
         if not Spec(self.formula, self.parameter).output_suffices():
@@ -118,20 +106,3 @@ class ConvActOutput(_Activated[Tensor], name="conv_act_output"):
 
 conv_act = declare(ConvAct)
 conv_act_output = declare(ConvActOutput)
-
-
-def activated_conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    layer: Layer,
-    spec: Spec | None,
-    may_save_y: bool,
-) -> Tensor:
-    if spec is None:
-        return conv(x, weight, bias, layer)
-    tensors = (x, weight, bias, spec.parameter)
-    if (may_save_y and spec.output_suffices()) or way(tensors) is RUN:
-        return conv_act_output(*tensors, layer, spec.formula)
-    y, _ = conv_act(*tensors, layer, spec.formula)
-    return y

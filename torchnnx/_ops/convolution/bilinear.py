@@ -4,7 +4,6 @@ Throughout, `y` is a convolution's output or that output's cotangent.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,11 +11,11 @@ from torch import Tensor
 from torchnnx._core.batching import fold, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Bilinear
-from torchnnx._core.op import Gradients, Saved
+from torchnnx._core.op import Gradients
 from torchnnx._core.schema import Size
 from torchnnx._kernels.backend import backend_for
 from torchnnx._layout import empty
-from torchnnx._ops.activation.channels import channel_broadcast, channel_sum
+from torchnnx._ops.activation.channels import channel_sum
 from torchnnx._ops.convolution import vendor
 from torchnnx._window import Window
 
@@ -28,12 +27,6 @@ class Layer(NamedTuple):
     groups: Size
     algorithm: str
     channels_last: bool
-
-    def with_groups(self, groups: int) -> "Layer":
-        return Layer(self.window, groups, self.algorithm, self.channels_last)
-
-    def products(self, samples: int, weight_shape: Sequence[int]) -> int:
-        return samples * math.prod(self.window.output) * math.prod(weight_shape)
 
 
 DENSE = Layer(Window(), 1, "auto", False)
@@ -51,7 +44,7 @@ def batch_filtering(op: Any, result_axis: int, size: int, dims: Any) -> tuple[An
         split = op.layer.groups
         weight = fold(weight, weight_dim, size, result_axis, split if result_axis == 0 else 1)
     else:  # more groups
-        split, op.layer = 1, op.layer.with_groups(op.layer.groups * size)
+        split, op.layer = 1, op.layer._replace(groups=op.layer.groups * size)
         data, weight = fold(data, data_dim, size, 1), fold(weight, weight_dim, size, 0)
     vectors = [
         None if vector is None else fold(vector, dim, size, 0, split)
@@ -66,11 +59,9 @@ class Conv(Bilinear, name="conv"):
     bias: Tensor | None
     layer: Layer
 
-    def shape(self) -> Sequence[int]:
-        return self.x.shape[0], self.weight.shape[0], *self.layer.window.output
-
     def allocate(self) -> Tensor:
-        return empty(self.x, self.shape(), self.layer.channels_last)
+        shape = (self.x.shape[0], self.weight.shape[0], *self.layer.window.output)
+        return empty(self.x, shape, self.layer.channels_last)
 
     def fill(self, y: Tensor) -> None:
         window, groups, algorithm, _ = self.layer
@@ -78,10 +69,7 @@ class Conv(Bilinear, name="conv"):
         backend.conv(y, self.x, self.weight, self.bias, window, groups, algorithm)
 
     def products(self) -> int:
-        return self.layer.products(self.x.shape[0], self.weight.shape)
-
-    def saved(self, result: Tensor) -> Saved:
-        return self.x, self.weight, None
+        return self.x.shape[0] * math.prod(self.layer.window.output) * self.weight.numel()
 
     def backward(self, wanted: Any, y: Tensor) -> Gradients:
         return (
@@ -89,9 +77,6 @@ class Conv(Bilinear, name="conv"):
             conv_filter_grad(self.x, y, self.layer) if wanted.weight else None,
             channel_sum(y, 1) if wanted.bias else None,
         )
-
-    def spread_bias(self, bias: Tensor) -> Tensor:
-        return channel_broadcast(bias, self.shape(), 1)
 
     def batch(self, size: int, dims: Any) -> tuple[Any, int]:
         return batch_filtering(self, 0, size, dims)
@@ -103,11 +88,10 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
     bias: Tensor | None
     layer: Layer
 
-    def shape(self) -> Sequence[int]:
-        return self.y.shape[0], self.weight.shape[1] * self.layer.groups, *self.layer.window.input
-
     def allocate(self) -> Tensor:
-        return empty(self.y, self.shape(), self.layer.channels_last)
+        channels = self.weight.shape[1] * self.layer.groups
+        shape = (self.y.shape[0], channels, *self.layer.window.input)
+        return empty(self.y, shape, self.layer.channels_last)
 
     def fill(self, x: Tensor) -> None:
         window, groups, algorithm, _ = self.layer
@@ -115,10 +99,7 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
         backend.conv_data_grad(x, self.y, self.weight, self.bias, window, groups, algorithm)
 
     def products(self) -> int:
-        return self.layer.products(self.y.shape[0], self.weight.shape)
-
-    def saved(self, result: Tensor) -> Saved:
-        return self.y, self.weight, None
+        return self.y.numel() * math.prod(self.weight.shape[1:])
 
     def backward(self, wanted: Any, x: Tensor) -> Gradients:
         return (
@@ -126,9 +107,6 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
             conv_filter_grad(x, self.y, self.layer) if wanted.weight else None,
             channel_sum(x, 1) if wanted.bias else None,
         )
-
-    def spread_bias(self, bias: Tensor) -> Tensor:
-        return channel_broadcast(bias, self.shape(), 1)
 
     def batch(self, size: int, dims: Any) -> tuple[Any, int]:
         return batch_filtering(self, 1, size, dims)
@@ -139,12 +117,10 @@ class ConvFilterGrad(Bilinear, name="conv_filter_grad"):
     y: Tensor
     layer: Layer
 
-    def shape(self) -> Sequence[int]:
-        per_group = self.x.shape[1] // max(self.layer.groups, 1)
-        return self.y.shape[1], per_group, *self.layer.window.kernel
-
     def allocate(self) -> Tensor:
-        return empty(self.x, self.shape(), self.layer.channels_last)
+        per_group = self.x.shape[1] // max(self.layer.groups, 1)
+        shape = (self.y.shape[1], per_group, *self.layer.window.kernel)
+        return empty(self.x, shape, self.layer.channels_last)
 
     def fill(self, weight: Tensor) -> None:
         window, groups, algorithm, _ = self.layer
@@ -152,7 +128,8 @@ class ConvFilterGrad(Bilinear, name="conv_filter_grad"):
         backend.conv_filter_grad(weight, self.x, self.y, window, groups, algorithm)
 
     def products(self) -> int:
-        return self.layer.products(self.x.shape[0], self.shape())
+        terms = self.x.shape[1] // self.layer.groups * math.prod(self.layer.window.kernel)
+        return self.y.numel() * terms
 
     def backward(self, wanted: Any, weight: Tensor) -> Gradients:
         return (
@@ -167,7 +144,7 @@ class ConvFilterGrad(Bilinear, name="conv_filter_grad"):
         if dims.x is None:
             return unfold(self.over(self.x, fold(self.y, dims.y, size, 1, groups)), size, 0, groups)
         x, y = fold(self.x, dims.x, size, 1), fold(self.y, dims.y, size, 1)
-        return unfold(conv_filter_grad(x, y, self.layer.with_groups(groups * size)), size, 0)
+        return unfold(conv_filter_grad(x, y, self.layer._replace(groups=groups * size)), size, 0)
 
 
 conv = declare(Conv)

@@ -38,9 +38,7 @@ def _refuses(window: Window, first: Tensor, second: Tensor) -> bool:
 
 def _take(result: Tensor, value: Tensor) -> None:
     """Stock allocates for itself. Where the layouts agree, its memory replaces the result's."""
-    if value.shape != result.shape or value.dtype is not result.dtype:
-        raise ValueError(f"torchnnx: the tensors give shape {tuple(value.shape)} for this window")
-    if value.stride() == result.stride():
+    if (value.shape, value.stride()) == (result.shape, result.stride()):
         result.set_(value)  # type: ignore[call-overload]
     else:
         result.copy_(value)

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._activation_table import Formula
 from torchnnx._core.batching import mapped_first
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import total
 from torchnnx._core.op import Gradients, Op
 from torchnnx._kernels.backend import backend_for
-from torchnnx._ops.activation.formula import Formula
 from torchnnx._ops.activation.pointwise import at
-from torchnnx._ops.laplacian.algebra import chain, chain_grad, only_summed, parts, summed_product
+from torchnnx._ops.laplacian.composed import chain, chain_grad, only_summed, parts, summed_product
 
 
 def after_channels(jet: Tensor, dim: int | None, size: int) -> Tensor:
@@ -29,13 +29,20 @@ def _derivatives(jet: Tensor, formula: Formula, orders: range) -> list[Tensor]:
     return [value.along((), order) for order in orders]
 
 
-class JetActivation(Op[Tensor], name="jet_activation"):
+class _OnJets(Op[Tensor]):
     jet: Tensor
-    formula: Formula
-    summed: int
 
     def allocate(self) -> Tensor:
         return torch.empty_like(self.jet, memory_format=torch.contiguous_format)
+
+    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
+        pairs = zip(self.tensors(), dims.tensors(), strict=True)
+        return self.over(*[after_channels(jet, dim, size) for jet, dim in pairs]), 1
+
+
+class JetActivation(_OnJets, name="jet_activation"):
+    formula: Formula
+    summed: int
 
     def fill(self, result: Tensor) -> None:
         jet = self.jet.contiguous()
@@ -54,18 +61,11 @@ class JetActivation(Op[Tensor], name="jet_activation"):
     def jvp(self, tangent: Any) -> Tensor:
         return self.change(tangent.jet)
 
-    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
-        return self.over(after_channels(self.jet, dims.jet, size)), 1
 
-
-class JetActivationGrad(Op[Tensor], name="jet_activation_grad"):
-    jet: Tensor
+class JetActivationGrad(_OnJets, name="jet_activation_grad"):
     cotangent: Tensor
     formula: Formula
     summed: int
-
-    def allocate(self) -> Tensor:
-        return torch.empty_like(self.jet, memory_format=torch.contiguous_format)
 
     def fill(self, result: Tensor) -> None:
         jet, cotangent = self.jet.contiguous(), self.cotangent.contiguous()
@@ -95,10 +95,6 @@ class JetActivationGrad(Op[Tensor], name="jet_activation_grad"):
         terms = [] if tangent.jet is None else [self.change(tangent.jet)]
         terms += [] if tangent.cotangent is None else [self.over(self.jet, tangent.cotangent)]
         return total(terms)
-
-    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
-        jet = after_channels(self.jet, dims.jet, size)
-        return self.over(jet, after_channels(self.cotangent, dims.cotangent, size)), 1
 
 
 jet_activation = declare(JetActivation)

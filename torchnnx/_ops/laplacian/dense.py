@@ -9,8 +9,8 @@ from torch import Tensor
 from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Bilinear
-from torchnnx._core.op import Gradients, Saved
-from torchnnx._ops.activation.channels import channel_add, channel_broadcast, channel_sum
+from torchnnx._core.op import Gradients
+from torchnnx._ops.activation.channels import channel_add, channel_sum
 from torchnnx._ops.convolution.bilinear import DENSE, Conv, conv, conv_data_grad, conv_filter_grad
 from torchnnx._ops.laplacian.activation import after_channels
 
@@ -38,9 +38,6 @@ class JetDense(Bilinear, name="jet_dense"):
     def products(self) -> int:
         return self.jet.numel() * self.weight.shape[0]
 
-    def saved(self, result: Tensor) -> Saved:
-        return self.jet, self.weight, None
-
     def backward(self, wanted: Any, y: Tensor) -> Gradients:
         rows = _as_rows(y)
         by_bias = channel_sum(y[:1], y.ndim - 1) if wanted.bias else None
@@ -51,17 +48,12 @@ class JetDense(Bilinear, name="jet_dense"):
         by_jet = conv_data_grad(rows, self.weight, None, DENSE)
         return by_jet.view(self.jet.shape), by_weight, by_bias
 
-    def spread_bias(self, bias: Tensor) -> Tensor:
-        channels, *points, _ = self.jet.shape
-        value = channel_broadcast(bias, (1, *points, self.weight.shape[0]), self.jet.ndim - 1)
-        return torch.cat([value, *[torch.zeros_like(value)] * (channels - 1)])
-
     def batch(self, size: int, dims: Any) -> tuple[Any, int]:
         if dims.weight is None and dims.bias is None:
             return self.over(after_channels(self.jet, dims.jet, size), self.weight, self.bias), 1
         jet = mapped_first(self.jet, dims.jet, size).movedim(0, -2).flatten(-2)  # a group for each
         weight = fold(self.weight, dims.weight, size, 0)
-        y = conv(_as_rows(jet), weight, None, DENSE.with_groups(size))
+        y = conv(_as_rows(jet), weight, None, DENSE._replace(groups=size))
         y, last = y.view(*jet.shape[:-1], y.shape[1]), jet.ndim - 1
         if self.bias is not None:
             y = torch.cat([channel_add(y[:1], fold(self.bias, dims.bias, size, 0), last), y[1:]])

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnnx._activation_table import Formula
 from torchnnx._core import pruning
 from torchnnx._core.declare import declare, value_of
 from torchnnx._core.internals import autocast_enabled
 from torchnnx._core.kinds import Fused
-from torchnnx._core.op import Gradients, Saved
+from torchnnx._core.op import Gradients
 from torchnnx._core.schema import TensorList
 from torchnnx._kernels import backend
-from torchnnx._ops.activation.formula import Formula
 from torchnnx._ops.laplacian.activation import jet_activation, jet_activation_grad
 from torchnnx._ops.laplacian.dense import JetDense, jet_dense
 
@@ -55,7 +55,7 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
             return False
         for weight, bias, _ in _layers(self.parameters, self.formulas):
             shape: Sequence[int] = () if weight is None else weight.shape
-            if len(shape) != 2 or shape[1] != width or max(shape) > _WIDEST:
+            if shape[1:] != (width,) or not 0 < min(shape) <= max(shape) <= _WIDEST:
                 return False
             if bias is not None and bias.shape != shape[:1]:
                 return False
@@ -93,18 +93,13 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
         weights = sum(weight.numel() for weight in self.parameters[::2] if weight is not None)
         return self.jet.shape[:-1].numel() * weights
 
-    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
-        _, jets = result
-        return self.jet, *self.parameters, jets
-
     def needed(self) -> tuple[bool, ...]:
-        return pruning.needed_as_one(self.node, 1)
+        return pruning.needed(self.node, lambda: True)  # it has too many leaves to ask about
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         flags, options = [wanted.jet, *wanted.parameters], (self.formulas, self.summed)
-        found = iter(
-            jet_stack_grad(cotangent, self.kept, self.jet, self.parameters, *options, flags)
-        )
+        operands = (cotangent, self.kept, self.jet, self.parameters)
+        found = iter(jet_stack_grad(*operands, *options, flags))
         return tuple([next(found) if flag else None for flag in flags])
 
 
@@ -144,18 +139,10 @@ class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
     def fill(self, result: list[Tensor]) -> None:
         found = iter(result)
         by_jet, *others = [next(found) if flag else None for flag in self.wanted]
-        backend.cpu.jet_stack_grad(
-            by_jet,
-            list(zip(others[::2], others[1::2], strict=True)),
-            self.cotangent.contiguous(),
-            self.jets.contiguous(),
-            self.jet.contiguous(),
-            _for_kernel(self.parameters, self.formulas),
-            self.summed,
-        )
-
-    def saved(self, result: list[Tensor]) -> Saved:
-        return ()
+        by_layer = list(zip(others[::2], others[1::2], strict=True))
+        jets = (self.cotangent.contiguous(), self.jets.contiguous(), self.jet.contiguous())
+        layers = _for_kernel(self.parameters, self.formulas)
+        backend.cpu.jet_stack_grad(by_jet, by_layer, *jets, layers, self.summed)
 
     def products(self) -> int:
         weights = [0 if weight is None else weight.numel() for weight in self.parameters[::2]]

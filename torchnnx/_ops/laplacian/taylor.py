@@ -9,7 +9,7 @@ from torch import Tensor
 from torchnnx._core.declare import declare
 from torchnnx._core.op import Gradients, Op
 from torchnnx._ops.laplacian.activation import after_channels
-from torchnnx._ops.laplacian.algebra import only_summed, summed_product
+from torchnnx._ops.laplacian.composed import only_summed, summed_product
 
 
 class Taylor(Op[Tensor], name="taylor"):

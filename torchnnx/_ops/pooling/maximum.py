@@ -5,14 +5,13 @@ tensor `x` without reading it, which keeps their zero derivative by it on the gr
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchnnx._core.declare import declare, value_of
-from torchnnx._core.op import Gradients, Op, Saved
+from torchnnx._core.op import Gradients, Op
 from torchnnx._core.zeros import Anchored
 from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.pooling.geometry import Geometry
@@ -40,10 +39,6 @@ class MaxPool(Op[tuple[Tensor, Tensor]], name="maxpool"):
         self.fill((y, None))
         return y
 
-    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
-        _, winners = result
-        return self.x, winners
-
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         return (maxpool_scatter(cotangent, self.kept, self.x, self.geometry),)
 
@@ -69,9 +64,6 @@ class MaxPoolGather(_AtWinners, name="maxpool_gather"):
     def transpose(self, cotangent: Tensor) -> Tensor:
         return maxpool_scatter(cotangent, self.winners, self.x, self.geometry)
 
-    def values_shape(self) -> Sequence[int]:
-        return *self.winners.shape[:2], *self.geometry.window.input
-
 
 class MaxPoolScatter(_AtWinners, name="maxpool_scatter"):
     def allocate(self) -> Tensor:
@@ -83,9 +75,6 @@ class MaxPoolScatter(_AtWinners, name="maxpool_scatter"):
 
     def transpose(self, cotangent: Tensor) -> Tensor:
         return maxpool_gather(cotangent, self.winners, self.x, self.geometry)
-
-    def values_shape(self) -> Sequence[int]:
-        return self.winners.shape
 
 
 class MaxPoolIndices(Op[Tensor], name="maxpool_indices"):

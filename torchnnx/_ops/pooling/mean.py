@@ -4,7 +4,6 @@ Stock's gradient depends on the input, with a zero derivative, so that it can be
 again. Ours does too without saving the input: through the anchor, an empty second result.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from torchnnx._core.declare import declare
 from torchnnx._core.gate import RUN, way
 from torchnnx._core.kinds import Linear
-from torchnnx._core.op import Gradients, Op, Saved
+from torchnnx._core.op import Gradients, Op
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 from torchnnx._core.schema import Size
 from torchnnx._core.zeros import Anchored
@@ -64,7 +63,7 @@ class MeanPoolWithAnchor(Op[tuple[Tensor, Tensor]], name="meanpool_with_anchor")
     geometry: Geometry
     count: Count
 
-    keeps = reads_shape = True
+    is_linear = keeps = reads_shape = True
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         return self.geometry.output(self.x), self.x.new_empty(*self.x.shape[:2], 0)
@@ -72,10 +71,6 @@ class MeanPoolWithAnchor(Op[tuple[Tensor, Tensor]], name="meanpool_with_anchor")
     def fill(self, result: tuple[Tensor, Tensor]) -> None:
         y, _ = result
         MeanPool(self.x, self.geometry, self.count).fill(y)
-
-    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
-        _, anchor = result
-        return None, anchor
 
     def backward(self, wanted: Any, y: Tensor | None, anchor: Any = None) -> Gradients:
         if y is not None:
@@ -94,8 +89,6 @@ class MeanPoolTransposeAnchored(Anchored, name="meanpool_transpose_anchored"):
     geometry: Geometry
     count: Count
 
-    reads_shape = True
-
     def allocate(self) -> Tensor:
         return self.geometry.input(self.y)
 
@@ -104,9 +97,6 @@ class MeanPoolTransposeAnchored(Anchored, name="meanpool_transpose_anchored"):
 
     def transpose(self, cotangent: Tensor) -> Tensor:
         return averaged(cotangent, self.geometry, self.count)
-
-    def values_shape(self) -> Sequence[int]:
-        return self.first_shape
 
 
 meanpool = declare(MeanPool)

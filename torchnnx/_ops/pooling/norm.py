@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchnnx._core.declare import declare
-from torchnnx._core.op import Gradients, Op, Saved
+from torchnnx._core.op import Gradients, Op
 from torchnnx._core.zeros import zero, zero_gradient
 from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.pooling.geometry import Geometry
@@ -44,10 +44,6 @@ class LpNormPool(Op[tuple[Tensor, Tensor]], name="lpnormpool"):
     def fill(self, result: tuple[Tensor, Tensor]) -> None:
         x = self.geometry.dense(self.x)
         backend_for(x).lpnormpool(*result, x, self.geometry.window, self.p)
-
-    def saved(self, result: tuple[Tensor, Tensor]) -> Saved:
-        _, scale = result
-        return self.x, scale
 
     def _window_factors(self) -> Tensor:
         """sum^(1/p - 1), which turns the odd power p - 1 into the norm's gradient."""

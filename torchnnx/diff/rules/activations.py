@@ -7,10 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchnnx._activation_spec import make_spec, parameter_names
-from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Row
+from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spec
 from torchnnx._layout import along
 from torchnnx._ops.activation.channels import ChannelAdd
-from torchnnx._ops.activation.formula import Formula, Spec
 from torchnnx._ops.activation.pointwise import Activation, at
 from torchnnx._ops.laplacian.activation import jet_activation
 from torchnnx.diff.jet import Jet, require

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._ops.laplacian.algebra import parts, summed_product
+from torchnnx._ops.laplacian.composed import parts, summed_product
 from torchnnx.diff.jet import (
     Jet,
     channels_of,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._ops.activation.formula import Spec
+from torchnnx._activation_table import Spec
 from torchnnx._ops.convolution.activated import ConvAct, ConvActOutput
 from torchnnx._ops.convolution.bilinear import Conv, conv
 from torchnnx._ops.laplacian.dense import jet_dense
