@@ -56,10 +56,12 @@ class Stages(NamedTuple):
 
     def norms(self, x: Tensor, p: float) -> Tensor:
         """As norm.py defines them: a norm of norms would lose second derivatives at zeros."""
-        first, largest = self.geometries[0], self.maxima(x.detach().abs()).view(*x.shape[:2], 1, 1)
+        first = self.geometries[0]
+        row = first.dense(self._row(x))
+        largest = torch.maximum(row.detach().amax(3, True), -row.detach().amin(3, True))
         scale = torch.where((largest > 0) & largest.isfinite(), largest, 1)
         scales = scale.expand(-1, -1, *first.window.output)
-        sums = self._sums(power_gather(None, self._row(x), scales, first, Power(p, False)), 1, 1)
+        sums = self._sums(power_gather(None, row, scales, first, Power(p, False)), 1, 1)
         alone = Geometry(pointwise_window((1, 1)), False)
         return self._like(scale * power_gather(None, sums, None, alone, Power(1 / p, False)), x)
 

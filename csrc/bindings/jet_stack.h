@@ -34,9 +34,7 @@ class JetStackCall : public Call {
                               data(bias, "a bias", {outputs}), activation});
       inputs = outputs;
     }
-    for (const JetLayer& layer : stack.layers)
-      stack.saved_width += stack.saves(layer) ? round_up(layer.outputs, kSavedMultiple) : 0;
-    stack.saved = rows(saved, "saved", stack.saved_width);
+    stack.saved = rows(saved, "saved", stack.saved_width());
   }
 
   // Of a contiguous tensor of this shape; null if it is absent.

@@ -34,12 +34,17 @@ struct JetStack {
   int64_t coordinates, summed, points;
   std::vector<JetLayer> layers;
   const void* jet;
-  // What `jet_stack` may leave for `jet_stack_grad`, in the order of one CPU variant and then zeros.
+  // What `jet_stack` may leave for `jet_stack_grad`, in one CPU variant's order, then zeros.
   // Its width has room for the outputs of each layer that `saves`, in kSavedMultiples.
   void* saved;
-  int64_t saved_width = 0;
 
   bool saves(const JetLayer& layer) const { return layer.activation || &layer != &layers.back(); }
+  int64_t saved_width() const {
+    int64_t width = 0;
+    for (const JetLayer& layer : layers)
+      width += saves(layer) ? round_up(layer.outputs, kSavedMultiple) : 0;
+    return width;
+  }
 };
 
 #define TORCHNNX_LAPLACIAN_KERNELS(KERNEL, CPU_KERNEL)                                         \

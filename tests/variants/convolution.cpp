@@ -15,6 +15,8 @@ struct Layer {
 const Layer kLayers[] = {
     {"dense", 37, 45, 70, 1, make_window({})},
     {"dense, one output", 50, 33, 1, 1, make_window({})},
+    {"dense, one long row", 2, 2100, 1, 1, make_window({})},
+    {"one long window", 2, 3, 5, 1, make_window({{290, 289}})},
     {"one axis, dilated", 2, 5, 19, 1, make_window({{150, 4, 1, 5, 2, 3}})},
     {"pointwise", 2, 21, 35, 1, make_window({{5, 1}, {7, 1}})},
     {"few channels", 2, 3, 5, 1, make_window({{9, 3, 1, 1, 1}, {37, 3, 1, 1, 1}})},

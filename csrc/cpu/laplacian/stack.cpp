@@ -241,7 +241,7 @@ void forward(const Context& context, const JetStack& stack, void* result) {
   });
   if (A* const saved = static_cast<A*>(stack.saved)) {
     const int64_t rows = layout.channels * stack.points;
-    std::fill(saved + rows * layout.saved_width, saved + rows * stack.saved_width, A{});
+    std::fill(saved + rows * layout.saved_width, saved + rows * stack.saved_width(), A{});
   }
 }
 
