@@ -11,14 +11,15 @@ namespace torchnnx::cuda {
 class Chunks {
  public:
   // There are `passes` independent sums of this shape. Neighbouring threads take neighbouring
-  // outputs if `outputs_innermost`, or where there are too few positions to occupy a block.
-  Chunks(int64_t outputs, int64_t passes, int64_t positions, bool outputs_innermost)
+  // outputs if `outputs_innermost`, or where there are too few positions to occupy a block. Each
+  // position is as much work as `cost` of the usual ones.
+  Chunks(int64_t outputs, int64_t passes, int64_t positions, bool outputs_innermost, int cost = 1)
       : outputs_(outputs), positions_(positions) {
     while (columns() < std::min(outputs, kMostColumns) &&
            (outputs_innermost || rows() / 2 >= positions))
       ++column_bits_;
     const int64_t tiles = ceil_div<int64_t>(outputs, columns());
-    const int64_t worthwhile = ceil_div<int64_t>(positions, rows() * kPositionsPerThread);
+    const int64_t worthwhile = ceil_div<int64_t>(positions * cost, rows() * kPositionsPerThread);
     const int64_t wanted =
         std::min({worthwhile, ceil_div(kEnoughJobs, tiles * passes), kMostChunks});
     length_ = std::max<int64_t>(ceil_div(positions, std::max<int64_t>(wanted, 1)), 1);

@@ -4,7 +4,7 @@ import pytest
 import torch
 from convolution_reference import Layer
 from cuda_helpers import PLACEMENTS, placed, small_integers
-from helpers import FLOATS, assert_same_bits
+from helpers import FLOATS, assert_same_bits, laid_out
 
 import torchnnx
 
@@ -52,6 +52,22 @@ def test_strips(window, channels):
 def test_filter_gradient_in_several_chunks_and_patches(channels, placement):
     assert_exact(Layer((40, 112), (3, 3), **channels, padding=1), torch.float32, placement)
     assert_exact(Layer((3, 9, 8), (2, 8, 7), **channels, padding=3), torch.float32, placement)
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+@pytest.mark.parametrize("size", [(1, 4), (9, 12), (8, 8), (7, 7), (6, 14)], ids=str)
+@pytest.mark.parametrize("padding", ["same", ((6, 0), (1, 7)), ((0, 9), (4, 0))], ids=str)
+def test_depthwise_tiles_have_the_bits_of_the_general_kernel(kernel, size, padding):
+    padding = kernel // 2 if padding == "same" else padding
+    layer = Layer(size, (kernel, kernel), **CHANNELS["odd-depthwise"], padding=padding)
+    for dtype, placement in zip(FLOATS[1:], ["contiguous+1", *["contiguous"] * 2], strict=True):
+        assert_exact(layer, dtype, placement)
+    x, weight, bias, y = layer.tensors(dtype=torch.float32)
+    x[0, 0, -1, -1] = y[0, 1, 0, 0] = weight[2, 0, 0, 0] = torch.inf
+    tiled = layer.ours(x, weight, bias, y, "direct")
+    general = layer.ours(laid_out(x, "strided"), weight, bias, laid_out(y, "strided"), "direct")
+    torch.testing.assert_close(tiled[:2], general[:2], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(tiled[2], general[2], equal_nan=True)  # summed in another order
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

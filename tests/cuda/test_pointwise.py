@@ -1,14 +1,22 @@
 """The activation kernels' ways of reading their operands, and the channel sums' ways of cutting."""
 
+import math
+
+import mpmath
 import pytest
 import torch
+from activation_accuracy import ulp
+from activation_reference import nested_derivatives
 from cuda_helpers import PLACEMENTS, kernels, placed, small_integers
 from helpers import FLOATS, assert_same_bits, random
 
+import torchnnx
 
-def derivative(x, bias, parameter, multipliers, order, placement):
+
+def derivative(x, bias, parameter, multipliers, order, placement, name="elu"):
     result = placed(torch.empty_like(x), placement)
-    kernels().activation(result, x, bias, parameter, multipliers, "elu", 1.0, 0.0, 1, order, 0)
+    multipliers = [*multipliers, *[None] * 4][:4]
+    kernels().activation(result, x, bias, parameter, multipliers, name, 0.3, 0.0, 1, order, 0)
     return result
 
 
@@ -31,6 +39,39 @@ def test_same_bits_in_any_placement(dtype, shape, order):
             placed(x, placement), bias, alpha, [*mixed, factors[3]], order, placement
         )
         assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "hardswish", "tanh"])
+@pytest.mark.parametrize("count", [8, 2056, 15000])
+def test_dense_calls_have_the_bits_of_any_other(dtype, name, count):
+    x, *factors = (random(1, count, dtype=dtype) * 4 for _ in range(5))
+    x[0, :3], factors[0][0, :3] = torch.tensor([-4, -0.0, 0]), math.inf
+    for order, used in [(0, 0), (0, 1), (1, 1), (1, 2), (2, 4)]:
+        dense, general = (
+            derivative(placed(x, where), None, None, factors[:used], order, where, name)
+            for where in ("contiguous", "contiguous+1")
+        )
+        assert torch.equal(dense.isnan(), general.isnan())
+        assert_same_bits(dense.nan_to_num(), general.nan_to_num())
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_the_sine_of_every_power_of_two_and_near_its_zeros(dtype):
+    exponents = range(13, math.frexp(torch.finfo(dtype).max)[1])
+    points = [math.ldexp(1.2345678901234567 * (-1) ** (e // 3), e) for e in exponents]
+    points += [k * math.pi / 2 for k in (10**4, 10**4 + 1, 10**6, 10**6 + 1, 10**9 + 3)]
+    # Of all doubles and all floats, these are nearest to a multiple of pi / 2.
+    points.append(6381956970095103 * 2.0**797 if dtype is torch.float64 else 16367173 * 2.0**72)
+    x = torch.tensor(points, dtype=dtype)
+    with mpmath.workprec(1200):
+        pairs = [[float(f(point)) for point in x.tolist()] for f in (mpmath.sin, mpmath.cos)]
+    exact = torch.tensor(pairs, dtype=torch.float64)
+    for actual, expected in zip(
+        nested_derivatives(torchnnx.sin, x, 3), [*exact, *-exact], strict=True
+    ):
+        assert ((actual - expected).abs() <= 3 * ulp(expected, dtype)).all()
+    assert torchnnx.sin(torch.tensor([math.inf, -math.inf], dtype=dtype)).isnan().all()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

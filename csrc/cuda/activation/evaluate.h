@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/activation/select.h"
+#include "cuda/activation/sine.h"
 #include "cuda/pack.h"
 
 namespace torchnnx::cuda {
@@ -19,10 +20,13 @@ struct Function {
         second(static_cast<A>(activation.second)) {}
 };
 
+template <class F>
+using OnDevice = std::conditional_t<std::is_same_v<F, maths::Sin>, DeviceSin, F>;
+
 template <class... F, class Body>
 TORCHNNX_DEVICE void visit_definition(maths::List<F...>, int index, Body& body) {
   int position = 0;
-  static_cast<void>(((position++ == index && (body(F{}), true)) || ...));
+  static_cast<void>(((position++ == index && (body(OnDevice<F>{}), true)) || ...));
 }
 
 // maths::with_definition for device code.

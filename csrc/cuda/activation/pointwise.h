@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/activation/activation.h"
+#include "cuda/activation/dense.h"
 #include "cuda/activation/evaluate.h"
 #include "cuda/activation/sources.h"
 
@@ -51,6 +52,7 @@ struct PointwiseArguments {
   static constexpr int N = kLanes<A>;
 
   Sources<T, N> sources;
+  DenseOperands<T> dense;
   Function<A> function;
   int order, parameter_order;
   bool masks = false, result_packed;
@@ -58,6 +60,7 @@ struct PointwiseArguments {
 
   explicit PointwiseArguments(const Pointwise& op)
       : sources(op),
+        dense(op),
         function(op.activation),
         order(op.order),
         parameter_order(op.parameter_order),
@@ -94,6 +97,16 @@ struct PointwiseArguments {
     }
   }
 
+  // For a dense call, whose packs of a half type hold two of A's.
+  template <int kOrder, int kCount>
+  TORCHNNX_DEVICE Pack<A, kCount> dense_derivative(const Pack<A, kCount>& x) const {
+    auto packs = bit_cast<Array<Pack<A, N>, kCount / N>>(x);
+    TORCHNNX_UNROLL
+    for (Pack<A, N>& pack : packs.element)
+      pack = derivatives<kOrder>(function.index, pack, filled<N>(function.first), function.second);
+    return bit_cast<Pack<A, kCount>>(packs);
+  }
+
   TORCHNNX_DEVICE void write(int64_t at, const Pack<A, N>& values) const {
     const Pack<Accumulator<T>, N> narrowed = convert<Accumulator<T>>(values);
     if (result_packed && at + N <= sources.count) return store(result + at, narrowed);
@@ -108,6 +121,11 @@ TORCHNNX_KERNEL_FOR(sizeof(A) == 4 ? 3 : 1)
 void apply_pointwise(const TORCHNNX_GRID_CONSTANT PointwiseArguments<T, A> op) {
   constexpr int N = kLanes<A>, kPacks = kPacksPerThread<T>, kSpacing = kBlock * N;
   constexpr int64_t kTile = kPacks * kSpacing;
+  if constexpr (kOrder >= 0) {
+    if (op.dense.fit())
+      return op.dense.apply([&](const auto& x) { return op.template dense_derivative<kOrder>(x); },
+                            op.masks);
+  }
   using From = Sources<T, N>;
   const From& sources = op.sources;
   for (int64_t begin = blockIdx.x * kTile + threadIdx.x * N; begin < sources.count;
@@ -144,8 +162,10 @@ void apply_pointwise(const TORCHNNX_GRID_CONSTANT PointwiseArguments<T, A> op) {
 
 template <class T, class A, int kOrder>
 void run_pointwise(const Context& context, const Pointwise& op) {
+  const PointwiseArguments<T, A> arguments(op);
   const Grid grid = grid_for(ceil_div<int64_t>(op.numel(), kPacksPerThread<T> * kLanes<A>));
-  launch(context, apply_pointwise<T, A, kOrder>, grid, PointwiseArguments<T, A>(op));
+  if (launch_own_kernel<kOrder>(context, op.activation, arguments.dense)) return;
+  launch(context, apply_pointwise<T, A, kOrder>, grid, arguments);
 }
 
 // Orders up to kFusedOrder, and derivatives with respect to the parameter.

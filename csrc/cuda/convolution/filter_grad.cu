@@ -1,6 +1,7 @@
 // The direct filter gradient. A thread keeps a patch of taps for a block of output channels in
 // registers while it goes through its strips of the output; its block then adds the patches up.
 #include "cuda/chunks.h"
+#include "cuda/convolution/depthwise.h"
 #include "cuda/convolution/direct.h"
 
 namespace torchnnx::cuda {
@@ -124,6 +125,7 @@ void convolution::conv_filter_grad(const Context& context, const Convolution& co
                                    const View& x, const View& y, const View& weight) {
   const Window& window = convolution.window;
   const Groups groups{convolution.groups, weight.size[1], weight.size[0] / convolution.groups};
+  if (depthwise_filter_grad(context, window, groups, x, y, weight)) return;
   Planner planner(window, {y, x});
   planner.include_reach(weight.numel());
   with_float_type(weight.dtype, [&](auto element) {
