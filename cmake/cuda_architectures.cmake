@@ -1,5 +1,6 @@
 # Chooses the CUDA architectures, as a list in CMAKE_CUDA_ARCHITECTURES's spelling:
-# "90-real" is machine code, and "90" is that plus PTX, which later GPUs compile when they load it.
+# "90-real" is machine code, "90-virtual" is PTX, which later GPUs compile when they load it, and
+# "90" is both.
 
 set(family_Pascal "6.0;6.1+PTX")
 set(family_Volta "7.0+PTX")
@@ -30,6 +31,21 @@ function(parse_architectures text result)
   set(${result} "${parsed}" PARENT_SCOPE)
 endfunction()
 
+# PTX serves no GPU older than its own architecture, so the oldest one gets it. It must be of the
+# plain architecture: that of "90a" or "100f" does not carry over to other generations.
+function(add_ptx list_name)
+  set(entries ${${list_name}})
+  list(TRANSFORM entries REPLACE "[^0-9]" "" OUTPUT_VARIABLE numbers)
+  list(SORT numbers COMPARE NATURAL)
+  list(GET numbers 0 oldest)
+  list(TRANSFORM entries REPLACE "^${oldest}-real$" ${oldest})
+  if(NOT oldest IN_LIST entries)
+    list(APPEND entries ${oldest}-virtual)
+  endif()
+  list(REMOVE_DUPLICATES entries)
+  set(${list_name} "${entries}" PARENT_SCOPE)
+endfunction()
+
 function(choose_architectures result)
   if(NOT "$ENV{TORCH_CUDA_ARCH_LIST}" STREQUAL "")
     parse_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" chosen)
@@ -40,6 +56,9 @@ function(choose_architectures result)
     if(NOT chosen)
       set(chosen 80)
     endif()
+  endif()
+  if(chosen)
+    add_ptx(chosen)
   endif()
   set(${result} "${chosen}" PARENT_SCOPE)
 endfunction()

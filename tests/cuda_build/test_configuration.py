@@ -44,9 +44,12 @@ def configure(tmp_path):
     [
         ("", "exit 9", "80"),
         ("", "echo No devices were found", "80"),
-        ("", "echo 9.0; echo 8.6; echo 9.0", "90-real;86-real"),
-        ("7.5;8.0 9.0a 12.0+PTX", "echo 8.6", "75-real;80-real;90a-real;120"),
-        ("Ampere", "exit 9", "80-real;86"),
+        ("", "echo 9.0; echo 8.6; echo 9.0", "90-real;86"),
+        ("", "echo 8.0", "80"),
+        ("7.5;8.0 9.0a 12.0+PTX", "echo 8.6", "75;80-real;90a-real;120"),
+        ("10.0 9.0 9.0+PTX", "exit 9", "100-real;90"),
+        ("9.0a+PTX", "exit 9", "90a;90-virtual"),
+        ("Ampere", "exit 9", "80;86"),
         ("8.0 sm_90", "echo 8.6", ""),
     ],
 )
@@ -54,6 +57,7 @@ def test_architectures(tmp_path, wanted, visible, expected):
     write_program(tmp_path / "nvidia-smi", visible)
     script = tmp_path / "print.cmake"
     script.write_text(
+        "cmake_minimum_required(VERSION 3.24)\n"
         f'include("{ROOT}/cmake/cuda_architectures.cmake")\n'
         'choose_architectures(chosen)\nmessage("${chosen}")'
     )
@@ -78,8 +82,8 @@ def test_a_failing_nvcc_leaves_the_cpu_kernels_unless_cuda_is_required(configure
 
 
 def test_a_working_nvcc_gets_the_architectures(configure, tmp_path):
-    assert configure(TORCH_CUDA_ARCH_LIST="8.0 9.0+PTX") == (0, "")
-    assert (tmp_path / "_cuda.txt").read_text() == "sm_80 sm_90 compute_90\n"
+    assert configure(TORCH_CUDA_ARCH_LIST="9.0a 10.0") == (0, "")
+    assert (tmp_path / "_cuda.txt").read_text() == "sm_90a sm_100 compute_90\n"
     rules = (tmp_path / "build.ninja").read_text()
-    assert "code=[sm_80]" in rules and "code=[compute_90,sm_90]" in rules
+    assert all(f"code=[{code}]" in rules for code in ("sm_90a", "sm_100", "compute_90"))
     assert "-lcudart_static" in rules
