@@ -181,7 +181,8 @@ def add_in_place(name, *parameters):
 
 
 def in_place_on_view(x, slope):
-    changed = x + 0 * slope[:1]  # under vmap, a tensor must be mapped to hold mapped values
+    # It must be mapped to hold mapped values, and stock's sum has tangents that cannot be changed.
+    changed = (x + 0 * slope[:1]).clone()
     nx.leaky_relu(changed[..., 1:], slope, inplace=True)
     return changed
 

@@ -117,6 +117,7 @@ def test_flops_are_counted_as_stocks_are(backward):
     assert count(ours) == count(stock) > 0
 
 
+@pytest.mark.filterwarnings("error::torchnnx.LaplacianFallbackWarning")
 def test_a_fusion_counts_the_flops_of_its_parts():
     x, weight = random(5, 3), random(4, 3)
     assert flops(lambda: torchnnx.dense(x, weight, None, "tanh")) == 2 * 5 * 3 * 4

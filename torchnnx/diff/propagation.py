@@ -25,7 +25,7 @@ from torchnnx.diff.variable import Function, Variable, as_matrix
 
 _BACKWARD_PASSES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 # After these, a value or a gradient may change without a trace.
-_UNTRACEABLE = {Tensor.data.__get__, Tensor.data.__set__, Tensor.register_hook}  # type: ignore[attr-defined]
+_UNTRACEABLE = {Tensor.data.__get__, Tensor.data.__set__}  # type: ignore[attr-defined]
 _NEED_STRIDES = {Tensor.view, Tensor.view_as}
 _UNSEEN = "an op in TorchScript, in a torch.func transform or on a view of a buffer"
 
@@ -58,6 +58,12 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 def _name(function: Any) -> str:
     name = resolve_name(function) or f"{function.__module__}.{function.__name__}"
     return name.removesuffix(".__get__").removesuffix(".default")
+
+
+def _is_untraceable(function: Any, args: Sequence[Any]) -> bool:
+    if function is Tensor.register_hook:  # FlopCounterMode's hooks cannot change a gradient
+        return not getattr(args[-1], "__qualname__", "").startswith("register_multi_grad_hook.")
+    return function in _UNTRACEABLE
 
 
 class Propagation(TorchFunctionMode):
@@ -118,7 +124,7 @@ class Propagation(TorchFunctionMode):
         if function in COMPUTED or function in IN_PLACE:
             with contextlib.suppress(*DECLINED):
                 return self._compute(function, args, kwargs)
-        elif function in _BACKWARD_PASSES or function in _UNTRACEABLE:
+        elif function in _BACKWARD_PASSES or _is_untraceable(function, args):
             self._lose_track(function, args)
         try:
             result = function(*args, **kwargs)
