@@ -4,8 +4,10 @@ import pytest
 import torch
 from helpers import DEVICE, threads
 from sampling import FULL, sample
+from stock_reference import replace_coarse_kernels
 
 from torchnnx._kernels import backend, binaries, composed, cuda
+from torchnnx._ops.convolution import matmul
 
 TESTS = Path(__file__).parent
 
@@ -42,17 +44,19 @@ def _target(config):
 
 def pytest_configure(config):
     if _target(config) == "composed":
-        backend.by_device_type["cpu"] = composed
+        backend.by_device["cpu"] = composed
     if _target(config) == "emulated":
         emulated = binaries.load("_emulated", config.getoption("--emulator"))
-        backend.by_device_type["cpu"] = cuda.backend_over(emulated)
+        backend.by_device["cpu"] = cuda.backend_over(emulated)
         # The host's BLAS stands in for cuBLAS, whose bits do not follow the host's thread count.
         cuda.convolution.multiply = threads(1)(cuda.convolution.multiply)
+        matmul.with_matmul_precision = threads(1)(matmul.with_matmul_precision)
     if DEVICE != "cpu":
         torch.set_default_device(DEVICE)
         # cuDNN is a reference here, so it has to be as exact and repeatable as the tests assume.
-        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
         torch.backends.cudnn.deterministic = True
+        config.corrected_kernels = replace_coarse_kernels("CUDA")
 
 
 def pytest_ignore_collect(collection_path, config):

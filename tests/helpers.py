@@ -37,6 +37,16 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@contextlib.contextmanager
+def precision(settings, value):
+    """`settings` is such as `torch.backends.cudnn.conv`, which `monkeypatch` cannot restore."""
+    before, settings.fp32_precision = settings.fp32_precision, value
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
 def starts_threads(function):
     """Whether `function` is spread over threads: a kernel keeps a small job on the caller's.
 

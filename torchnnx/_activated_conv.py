@@ -5,7 +5,8 @@ from torch import Tensor
 from torchnnx._activation_table import Spec
 from torchnnx._core.gate import RUN, way
 from torchnnx._ops.convolution.activated import conv_act, conv_act_output
-from torchnnx._ops.convolution.bilinear import Layer, conv
+from torchnnx._ops.convolution.bilinear import conv
+from torchnnx._ops.convolution.layer import Layer
 
 
 def activated_conv(

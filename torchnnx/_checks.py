@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -34,11 +35,15 @@ def check_tensor(
 
 
 def dtype_under_autocast(tensor: Tensor) -> torch.dtype:
-    device = tensor.device.type
-    available = device != "meta" and tensor.dtype is not torch.float64
-    if available and torch.is_autocast_enabled(device):
+    dtype = tensor.dtype
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    if dtype in _AUTOCAST and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
-    return tensor.dtype
+    return dtype
+
+
+def as_under_autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(dtype=dtype_under_autocast(tensor))
 
 
 def check_companion(

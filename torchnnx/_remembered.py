@@ -16,9 +16,9 @@ _MOST_KINDS = 4096
 _UNKNOWN = object()
 
 
-def _autocast_state() -> list[str | bool]:
-    devices = ("cpu", "cuda", "mps", "xpu")
-    return [torch.is_autocast_enabled(d) and str(torch.get_autocast_dtype(d)) for d in devices]
+def _autocast_state() -> list[tuple[str, str]]:
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return [(device, str(torch.get_autocast_dtype(device))) for device in devices]
 
 
 def remembered(tensors: int) -> Callable[[Check], Check]:

@@ -14,7 +14,7 @@ from torchnnx._checks import (
 )
 from torchnnx._layout import prefers_channels_last
 from torchnnx._ops.convolution import bilinear as ops
-from torchnnx._ops.convolution.bilinear import Layer
+from torchnnx._ops.convolution.layer import Layer
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped
 from torchnnx._window import Padding, Sizes, Window, make_transposed_window, make_window, per_axis

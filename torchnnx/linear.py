@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchnnx._activated_conv import activated_conv
 from torchnnx._checks import check_bias, check_companion, check_tensor
-from torchnnx._ops.convolution.bilinear import DENSE
+from torchnnx._ops.convolution.layer import DENSE
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped
 from torchnnx.activation import Activation, resolve

@@ -23,17 +23,11 @@ inline cuda::Columns columns_of(const Call& call, Tensor tensor, const Window& w
   return {first_tap, tap_stride};
 }
 
-// Checks a convolution's operands, and says whether it should be a matrix product. Writing the
-// columns pays only if each is used for many results, or if a window has many channels to sum.
+// Checks a convolution's operands, and says whether it should be a matrix product.
 inline bool wants_product(const Tensor& x, const Tensor& weight, const Tensor& y,
                           const Numbers& window, int64_t groups, const std::string& algorithm) {
-  constexpr int64_t kMostDirectChannelPairs = 128;
   const ConvolutionOperands views(Call("conv", x), x, weight, y, window, groups, algorithm);
-  if (x.numel() == 0 || y.numel() == 0) return false;
-  if (views.convolution.algorithm != Algorithm::automatic)
-    return views.convolution.algorithm == Algorithm::im2col;
-  return (window.count == 0 && groups == 1) ||
-         views.weight.size[0] / groups * views.weight.size[1] > kMostDirectChannelPairs;
+  return x.numel() > 0 && y.numel() > 0 && views.convolution.algorithm == Algorithm::im2col;
 }
 
 inline void unfold(const Tensor& columns, const Tensor& x, const Numbers& numbers) {

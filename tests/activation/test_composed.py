@@ -13,9 +13,9 @@ from torchnnx._kernels import backend, composed
 def test_the_formula_agrees_with_the_kernel(form, monkeypatch):
     tails = [-800, -45, -25, 0, 25, 45, 800, *form.kinks]
     x = torch.cat([torch.linspace(-7, 7, 40), torch.tensor(tails)]).double().cpu()
-    monkeypatch.setitem(backend.by_device_type, "cpu", backend.cpu)
+    monkeypatch.setitem(backend.by_device, "cpu", backend.cpu)
     expected = nested_derivatives(form.ours, x, 5)
-    monkeypatch.setitem(backend.by_device_type, "cpu", composed)
+    monkeypatch.setitem(backend.by_device, "cpu", composed)
     for actual, wanted in zip(nested_derivatives(form.ours, x, 5), expected, strict=True):
         close = (actual - wanted).abs() <= 1e-10 * wanted.abs() + 1e-13 * (x.abs() < 8)
         assert close.all(), x[~close]

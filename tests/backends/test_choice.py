@@ -11,13 +11,14 @@ from critic import make_critic, make_images, scores_and_penalty
 
 import torchnnx
 from torchnnx._kernels import backend, binaries, composed
+from torchnnx._kernels.cuda import trial
 
 ON_CUDA = SimpleNamespace(is_cpu=False, device=torch.device("cuda"))
 
 
 @pytest.fixture(autouse=True)
 def nothing_chosen(monkeypatch):
-    monkeypatch.setattr(backend, "by_device_type", {})
+    monkeypatch.setattr(backend, "by_device", {})
 
 
 def build_has(monkeypatch, architectures, reason="", **functions):
@@ -32,7 +33,7 @@ def test_a_gradient_penalty_is_composed_with_one_warning():
     with pytest.warns(UserWarning, match="composes its ops from torch's") as caught:
         actual = gradients(torchnnx.convert(make_critic()))
     assert len(caught) == 1
-    assert backend.by_device_type == {"cpu": composed}
+    assert backend.by_device == {"cpu": composed}
     torch.testing.assert_close(actual, gradients(make_critic()))
 
 
@@ -53,6 +54,8 @@ def test_kernels_that_the_driver_cannot_load(monkeypatch):
 
 
 def test_usable_kernels_are_taken_in_silence(monkeypatch):
+    monkeypatch.setattr(trial, "must_wait", lambda tensor: False)
+    monkeypatch.setattr(trial, "faults", lambda *_: {})
     build_has(monkeypatch, ["sm_80", "compute_80"], require_usable_device=id, maxpool=max)
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -36,6 +36,6 @@ def test_no_stock_op_runs_at_any_order(case):
     assert any(name.startswith("torchnnx::") for name in names)
     stock = {name for name in names if STOCK_OP.match(name)}
     if "vendor" in case.name:
-        assert "aten::convolution" in stock
+        assert "aten::_convolution" in stock
     elif runs_cpu_kernels(inputs[0]):  # the other backends call torch's matrix product
         assert stock == set()

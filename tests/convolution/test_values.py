@@ -7,9 +7,15 @@ from helpers import FLOATS, LAYOUTS, laid_out, random
 from torch.testing import assert_close
 
 import torchnnx
+from torchnnx._kernels import backend, composed
 
-OURS = ["im2col", "direct", "auto"]
-ALGORITHMS = [*OURS, "vendor"]
+ALGORITHMS = ["im2col", "direct", "auto", "vendor"]
+
+
+def own_algorithms():
+    """On a GPU, "auto" is "direct" or "vendor", whose roundings are the library's affair."""
+    on_gpu = backend.backend_for(torch.empty(0)) not in (backend.cpu, composed)
+    return ALGORITHMS[: 2 if on_gpu else 3]
 
 
 @pytest.mark.parametrize("layer", SMALL_LAYERS + LARGER_LAYERS, ids=str)
@@ -17,7 +23,7 @@ ALGORITHMS = [*OURS, "vendor"]
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 def test_matches_the_definition(isa, layer, layout, dtype):
     tensors = layer.tensors(dtype=dtype, layout=layout)
-    for algorithm in OURS:
+    for algorithm in own_algorithms():
         layer.assert_matches_naive(tensors, algorithm)
 
 
@@ -25,7 +31,9 @@ def test_matches_the_definition(isa, layer, layout, dtype):
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
 def test_half_types_round_once(isa, layer, layout, dtype):
-    layer.assert_matches_naive(layer.tensors(dtype=dtype, layout=layout))
+    tensors = layer.tensors(dtype=dtype, layout=layout)
+    for algorithm in own_algorithms():
+        layer.assert_matches_naive(tensors, algorithm)
 
 
 @pytest.mark.parametrize("layer", SMALL_LAYERS + LARGER_LAYERS[:1], ids=str)
@@ -99,7 +107,7 @@ def test_gradients_without_a_batch_axis():
     assert_close(torchnnx.conv_filter_grad(x[0], y[0], (3, 2)), filter_gradient)
 
 
-@pytest.mark.parametrize("algorithm", OURS)
+@pytest.mark.parametrize("algorithm", own_algorithms())
 def test_filter_gradient_equals_a_loop_and_finite_differences(algorithm):
     x, weight, ones = random(10, 3, 7, 7), random(1, 3, 3, 3), torch.ones(10, 1, 5, 5).double()
     gradient = torchnnx.conv_filter_grad(x, ones, 3, algorithm=algorithm)
@@ -112,7 +120,7 @@ def test_filter_gradient_equals_a_loop_and_finite_differences(algorithm):
         assert value == pytest.approx((up - down).sum().item() / 2e-4, abs=1e-5)
 
 
-@pytest.mark.parametrize("algorithm", OURS)
+@pytest.mark.parametrize("algorithm", own_algorithms())
 @pytest.mark.parametrize(("dtype", "batch"), [(torch.bfloat16, 512), (torch.float16, 4096)])
 def test_half_types_sum_in_float32(algorithm, dtype, batch):
     x = torch.ones(batch, 1, 1, 1, dtype=dtype)
@@ -122,7 +130,7 @@ def test_half_types_sum_in_float32(algorithm, dtype, batch):
 
 
 @pytest.mark.parametrize("layer", [LARGER_LAYERS[i] for i in (0, 1, 2, 7, 9, 10, -3, -2)], ids=str)
-@pytest.mark.parametrize("algorithm", OURS)
+@pytest.mark.parametrize("algorithm", own_algorithms())
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 def test_a_non_finite_input_reaches_only_what_reads_it(isa, layer, algorithm, value):
     x, *others = layer.tensors(dtype=torch.float32)

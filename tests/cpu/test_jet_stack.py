@@ -54,7 +54,7 @@ CASES = {
 @pytest.fixture
 def launches(monkeypatch):
     calls = []
-    monkeypatch.setitem(backend.by_device_type, "cpu", backend.cpu)
+    monkeypatch.setitem(backend.by_device, "cpu", backend.cpu)
 
     def counting(name, kernel):
         return lambda *args: (calls.append(name), kernel(*args))[1]

@@ -65,7 +65,7 @@ def test_the_bits_are_those_of_small_pieces(isa, dtype, layout, cotangent_layout
 
 def test_each_pass_reads_the_signs(monkeypatch):
     recorded, kernel = [], backend.cpu.signed_scale
-    monkeypatch.setitem(backend.by_device_type, "cpu", backend.cpu)
+    monkeypatch.setitem(backend.by_device, "cpu", backend.cpu)
     monkeypatch.setattr(
         backend.cpu, "signed_scale", lambda *args: (recorded.append(args[-1]), kernel(*args))
     )

@@ -4,7 +4,6 @@ import pytest
 import torch
 from convolution_reference import Layer
 from cuda_helpers import PLACEMENTS, kernels, placed, small_integers
-from helpers import RecordedOps
 
 import torchnnx
 from torchnnx._kernels.cuda import convolution
@@ -65,24 +64,6 @@ def test_half_types_round_once_across_parts(monkeypatch):
     monkeypatch.setattr(convolution, "SCRATCH_BYTES", 24)
     ones = torch.ones(513, 1, 1, dtype=torch.bfloat16)
     assert torchnnx.conv_filter_grad(ones, ones, 1, algorithm="im2col").item() == 512
-
-
-@pytest.mark.parametrize(
-    ("layer", "multiplies"),
-    [
-        (Layer((5, 5), (3, 3), 1, 1, groups=200), False),
-        (Layer((5, 5), (3, 3), 3, 32), False),
-        (Layer((5, 5), (3, 3), 16, 16), True),
-    ],
-    ids=str,
-)
-def test_auto_multiplies_matrices_only_for_many_channels(layer, multiplies, monkeypatch):
-    calls, multiply = [], convolution.multiply
-    monkeypatch.setattr(convolution, "multiply", lambda *a: calls.append(a) or multiply(*a))
-    with RecordedOps() as recorded:
-        layer.ours(*layer.tensors())
-    assert len(calls) == (3 if multiplies else 0)
-    assert "aten::convolution" not in recorded.names
 
 
 def test_the_bindings_check_their_operands():

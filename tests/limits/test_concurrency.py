@@ -48,7 +48,7 @@ def calls_of_the_binary(monkeypatch):
         def __getattr__(self, name):
             return lambda *args: calls.setdefault(name, args)
 
-    monkeypatch.setitem(backend.by_device_type, "cpu", Recorder())
+    monkeypatch.setitem(backend.by_device, "cpu", Recorder())
     for name, call in CALLS.items():
         getattr(torch.ops.torchnnx, name)(**arguments(call, random.Random(0)))
     return calls

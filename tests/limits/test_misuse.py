@@ -112,5 +112,6 @@ def test_windows_that_fit_the_tensors_but_no_formula(name, isa, pytestconfig):
 @contextlib.contextmanager
 def composed_backend():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(backend.by_device_type, torch.empty(0).device.type, composed)
+        like = torch.empty(0)
+        patch.setitem(backend.by_device, "cpu" if like.is_cpu else like.device, composed)
         yield

@@ -1,5 +1,6 @@
 """From a declaration to the functions that call the op."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -24,6 +25,8 @@ def _gated(declared: Any, value_only: bool) -> Callable[..., Any]:
     overload = getattr(torch.ops.torchnnx, declared.name).default
     modes = [internals.dispatch_mode_count, internals.function_mode_enabled]
     if_nothing_is_on = make_gate(*modes, internals.profiler_enabled, *[autocast_enabled] * casts)
+    observed_record = functools.partial(observed, label, record)
+    observed_run = functools.partial(observed, label, lambda *args: compute(make(*args)))
 
     def call(*args: Any) -> Any:
         if not is_dynamo_compiling() and forward_ad._current_level < 0:
@@ -36,11 +39,8 @@ def _gated(declared: Any, value_only: bool) -> Callable[..., Any]:
         if chosen is DISPATCH:
             result = overload(*schema.flatten(args))
             return result[0] if value_only else result
-        if casts and autocast_enabled():
-            return with_casts(call, args)
-        if chosen is RECORD:
-            return observed(label, record, *args)
-        return observed(label, compute, make(*args))
+        run = observed_record if chosen is RECORD else observed_run
+        return with_casts(run, args) if casts and autocast_enabled() else run(*args)
 
     return _where_it_fits(declared, call, value_only) if issubclass(declared, Fused) else call
 

@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from torchnnx._checks import dtype_under_autocast
+from torchnnx._checks import as_under_autocast
 from torchnnx._core import internals
 from torchnnx._kernels.backend import cpu
 
@@ -61,7 +61,6 @@ def observed(label: str, call: Callable[..., T], *args: Any) -> T:
 
 def with_casts(call: Callable[..., T], args: Sequence[Any]) -> T:
     """Calls an op that follows autocast."""
-    floats = [isinstance(arg, Tensor) and arg.is_floating_point() for arg in args]
-    args = [x.to(dtype_under_autocast(x)) if f else x for x, f in zip(args, floats, strict=True)]
+    args = [as_under_autocast(arg) if isinstance(arg, Tensor) else arg for arg in args]
     with internals.without_autocast():
         return call(*args)

@@ -53,6 +53,7 @@ class Op(Generic[Result]):
         raise NotImplementedError
 
     def compute(self) -> Result:
+        """An op whose kernel may allocate for itself has this in place of `fill`."""
         result = self.allocate()
         self.fill(result)
         return result

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._kernels import binaries, composed, cuda
+from torchnnx._kernels.cuda import trial
 from torchnnx._kernels.interface import CpuKernels, CudaKernels, Kernels
 
 cpu = cast(CpuKernels, binaries.load_cpu())
@@ -26,7 +27,7 @@ if _isa := os.environ.get("TORCHNNX_ISA"):
         )
     cpu.select_isa(_isa)
 
-by_device_type: dict[str, Kernels] = {"cpu": cpu}
+by_device: dict[torch.device | str, Kernels] = {"cpu": cpu}
 _choosing = threading.Lock()
 
 
@@ -52,25 +53,41 @@ def _load_cuda(tensor: Tensor) -> Kernels | str:
     return cuda.backend_over(binary)
 
 
-def _choose(device_type: str, tensor: Tensor) -> None:
-    found = _load_cuda(tensor) if device_type == "cuda" else "It has them for CPU and CUDA only."
-    # Recorded first, so that there is only one warning even where warnings are errors.
-    by_device_type[device_type] = composed if isinstance(found, str) else found
+def _choose(device: torch.device | str, tensor: Tensor) -> Kernels:
+    kind = tensor.device.type
+    found = _load_cuda(tensor) if kind == "cuda" else "It has them for CPU and CUDA only."
     if isinstance(found, str):
+        # Recorded first, so that there is only one warning even where warnings are errors.
+        by_device[device] = composed
         warnings.warn(
-            f"torchnnx has no kernels for {device_type} tensors, so it composes its ops from "
-            f"torch's, which is slower. {found}",
+            f"torchnnx has no kernels for {kind} tensors, so it composes its ops from torch's, "
+            f"which is slower. {found}",
             stacklevel=2,
         )
+        return composed
+    if trial.must_wait(tensor):
+        return found
+    faults = trial.faults(found, tensor.device, cpu)
+    for family in faults:
+        vars(found).update(trial.composed_functions(family))
+    by_device[device] = found
+    if faults:
+        warnings.warn(
+            f"torchnnx checked its kernels on {device}, and composes these families from torch's "
+            "ops there, which is slower: "
+            + "; ".join(f"{family}, because {fault}" for family, fault in faults.items()),
+            stacklevel=2,
+        )
+    return found
 
 
 def backend_for(tensor: Tensor) -> Kernels:
-    device_type = "cpu" if tensor.is_cpu else tensor.device.type
-    if device_type not in by_device_type:
+    device = "cpu" if tensor.is_cpu else tensor.device
+    if device not in by_device:
         with _choosing:
-            if device_type not in by_device_type:
-                _choose(device_type, tensor)
-    return by_device_type[device_type]
+            if device not in by_device:
+                return _choose(device, tensor)
+    return by_device[device]
 
 
 def runs_cpu_kernels(tensor: Tensor) -> bool:

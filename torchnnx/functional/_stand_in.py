@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from torchnnx._checks import FLOATS, dtype_under_autocast
+from torchnnx._checks import FLOATS, as_under_autocast
 from torchnnx._core.internals import PLAIN_TYPES, redefines_ops
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -90,4 +90,4 @@ def in_float32_under_autocast(tensor: Any, *device_types: str) -> Any:
 
 def in_autocast_dtype(tensor: Any) -> Any:
     """For the ops that stock's autocast runs in its low precision."""
-    return tensor.to(dtype_under_autocast(tensor)) if isinstance(tensor, Tensor) else tensor
+    return as_under_autocast(tensor) if isinstance(tensor, Tensor) else tensor

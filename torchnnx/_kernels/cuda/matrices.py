@@ -1,9 +1,12 @@
 """Columns, images and filters as the batches of matrices that torch.bmm takes."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
+
+from torchnnx._kernels.settings import with_conv_precision
 
 # From this many pixels on, one sample fills cuBLAS's tiles by itself.
 PIXELS_OF_A_MATRIX = 256
@@ -21,7 +24,7 @@ def multiply(result: Tensor, left: Tensor, right: Tensor) -> Tensor:
         left, right = left.to(result.dtype), right.to(result.dtype)
     left = left.expand(result.shape[0], -1, -1)
     if left.dtype is result.dtype:
-        return torch.bmm(left, right, out=result)
+        return with_conv_precision(functools.partial(torch.bmm, out=result), left, right)
     return torch.bmm(left, right, out_dtype=result.dtype, out=result)
 
 

@@ -6,6 +6,7 @@ derivative has to flow back through it.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchnnx._activation_table import Formula, Spec
@@ -15,7 +16,9 @@ from torchnnx._core.op import Gradients, Op, Result
 from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.activation.channels import sum_like
 from torchnnx._ops.activation.pointwise import Activation, at
-from torchnnx._ops.convolution.bilinear import Conv, Layer, batch_filtering
+from torchnnx._ops.convolution.bilinear import Conv, batch_filtering
+from torchnnx._ops.convolution.layer import Layer
+from torchnnx._ops.convolution.libraries import library_for
 
 
 class _Activated(Op[Result]):
@@ -37,18 +40,18 @@ class _Activated(Op[Result]):
     def activation(self) -> Activation:
         return at(self.kept, self.formula, self.parameter)
 
-    def fill(self, result: Any) -> None:
-        y, z = result if type(result) is tuple else (result, None)
-        x, weight, parameter = self.x, self.weight, self.parameter
-        window, groups, algorithm, _ = self.layer
-        if algorithm == "vendor":
-            z = y if z is None else z
-            self.conv().fill(z)
-            return at(z, self.formula, parameter).fill(y)
-        parameter = None if parameter is None else parameter.expand(weight.shape[0])
-        backend_for(y).conv_act(
-            y, z, x, weight, self.bias, parameter, window, groups, algorithm, *self.formula
-        )
+    def compute(self) -> Any:
+        conv, has_z = self.conv(), isinstance(self, ConvAct)
+        x, weight, bias, parameter = self.x, self.weight, self.bias, self.parameter
+        if library := library_for(x, weight, self.layer, conv.channel_pairs):
+            z = library.conv(x, weight, bias, self.layer)
+            at(z, self.formula, parameter).fill(y := torch.empty_like(z) if has_z else z)
+        else:
+            y, z = conv.allocate(), conv.allocate() if has_z else None
+            parameter = None if parameter is None else parameter.expand(weight.shape[0])
+            options = (*self.layer.for_kernels(), *self.formula)
+            backend_for(y).conv_act(y, z, x, weight, bias, parameter, *options)
+        return (y, z) if has_z else y
 
     def products(self) -> int:
         return self.conv().products()

@@ -4,7 +4,7 @@ Throughout, `y` is a convolution's output or that output's cotangent.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -12,24 +12,16 @@ from torchnnx._core.batching import fold, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Bilinear
 from torchnnx._core.op import Gradients
-from torchnnx._core.schema import Size
 from torchnnx._kernels.backend import backend_for
 from torchnnx._layout import empty
 from torchnnx._ops.activation.channels import channel_sum
-from torchnnx._ops.convolution import vendor
-from torchnnx._window import Window
+from torchnnx._ops.convolution.layer import Layer
+from torchnnx._ops.convolution.libraries import library_for
 
 
-class Layer(NamedTuple):
-    """The options that a convolution shares with all its derivatives."""
-
-    window: Window
-    groups: Size
-    algorithm: str
-    channels_last: bool
-
-
-DENSE = Layer(Window(), 1, "auto", False)
+def weight_pairs(weight: Tensor, layer: Layer) -> int:
+    """A group's input channels times its output channels."""
+    return weight.shape[0] * weight.shape[1] // max(layer.groups, 1)
 
 
 def batch_filtering(op: Any, result_axis: int, size: int, dims: Any) -> tuple[Any, int]:
@@ -63,10 +55,15 @@ class Conv(Bilinear, name="conv"):
         shape = (self.x.shape[0], self.weight.shape[0], *self.layer.window.output)
         return empty(self.x, shape, self.layer.channels_last)
 
-    def fill(self, y: Tensor) -> None:
-        window, groups, algorithm, _ = self.layer
-        backend = vendor if algorithm == "vendor" else backend_for(y)
-        backend.conv(y, self.x, self.weight, self.bias, window, groups, algorithm)
+    def compute(self) -> Tensor:
+        x, weight, layer = self.x, self.weight, self.layer
+        if library := library_for(x, weight, layer, self.channel_pairs):
+            return library.conv(x, weight, self.bias, layer)
+        backend_for(x).conv(y := self.allocate(), x, weight, self.bias, *layer.for_kernels())
+        return y
+
+    def channel_pairs(self) -> int:
+        return weight_pairs(self.weight, self.layer)
 
     def products(self) -> int:
         return self.x.shape[0] * math.prod(self.layer.window.output) * self.weight.numel()
@@ -93,10 +90,15 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
         shape = (self.y.shape[0], channels, *self.layer.window.input)
         return empty(self.y, shape, self.layer.channels_last)
 
-    def fill(self, x: Tensor) -> None:
-        window, groups, algorithm, _ = self.layer
-        backend = vendor if algorithm == "vendor" else backend_for(x)
-        backend.conv_data_grad(x, self.y, self.weight, self.bias, window, groups, algorithm)
+    def compute(self) -> Tensor:
+        y, weight, bias, layer = self.y, self.weight, self.bias, self.layer
+        if library := library_for(y, weight, layer, self.channel_pairs):
+            return library.conv_data_grad(y, weight, bias, layer)
+        backend_for(y).conv_data_grad(x := self.allocate(), y, weight, bias, *layer.for_kernels())
+        return x
+
+    def channel_pairs(self) -> int:
+        return weight_pairs(self.weight, self.layer)
 
     def products(self) -> int:
         return self.y.numel() * math.prod(self.weight.shape[1:])
@@ -122,10 +124,15 @@ class ConvFilterGrad(Bilinear, name="conv_filter_grad"):
         shape = (self.y.shape[1], per_group, *self.layer.window.kernel)
         return empty(self.x, shape, self.layer.channels_last)
 
-    def fill(self, weight: Tensor) -> None:
-        window, groups, algorithm, _ = self.layer
-        backend = vendor if algorithm == "vendor" else backend_for(weight)
-        backend.conv_filter_grad(weight, self.x, self.y, window, groups, algorithm)
+    def compute(self) -> Tensor:
+        x, y, layer = self.x, self.y, self.layer
+        if library := library_for(x, y, layer, self.channel_pairs):
+            return library.conv_filter_grad(x, y, layer)
+        backend_for(x).conv_filter_grad(weight := self.allocate(), x, y, *layer.for_kernels())
+        return weight
+
+    def channel_pairs(self) -> int:
+        return self.x.shape[1] * self.y.shape[1] // max(self.layer.groups, 1) ** 2
 
     def products(self) -> int:
         terms = self.x.shape[1] // self.layer.groups * math.prod(self.layer.window.kernel)

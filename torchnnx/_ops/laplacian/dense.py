@@ -11,7 +11,8 @@ from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Bilinear
 from torchnnx._core.op import Gradients
 from torchnnx._ops.activation.channels import channel_add, channel_sum
-from torchnnx._ops.convolution.bilinear import DENSE, Conv, conv, conv_data_grad, conv_filter_grad
+from torchnnx._ops.convolution.bilinear import Conv, conv, conv_data_grad, conv_filter_grad
+from torchnnx._ops.convolution.layer import DENSE
 from torchnnx._ops.laplacian.activation import after_channels
 
 
@@ -30,10 +31,12 @@ class JetDense(Bilinear, name="jet_dense"):
     def allocate(self) -> Tensor:
         return self.jet.new_empty(*self.jet.shape[:-1], self.weight.shape[0])
 
-    def fill(self, result: Tensor) -> None:
-        Conv(_as_rows(self.jet), self.weight, None, DENSE).fill(_as_rows(result))
+    def compute(self) -> Tensor:
+        rows = Conv(_as_rows(self.jet), self.weight, None, DENSE).compute()
+        result = rows.resize_(*self.jet.shape[:-1], rows.shape[1])  # a view could not be changed
         if self.bias is not None:
             result[0].add_(self.bias)
+        return result
 
     def products(self) -> int:
         return self.jet.numel() * self.weight.shape[0]

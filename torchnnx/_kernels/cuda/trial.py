@@ -1,0 +1,124 @@
+"""A small case for each family of kernels, which a device must get exactly as the CPU does.
+
+The data are small integers, so every sum is exact in any order, TF32 included.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from torchnnx._core import internals
+from torchnnx._kernels.interface import Kernels
+from torchnnx._ops.activation import composed as activation
+from torchnnx._ops.columns import composed as columns
+from torchnnx._ops.convolution import composed as convolution
+from torchnnx._ops.laplacian import composed as laplacian
+from torchnnx._ops.pooling import composed as pooling
+from torchnnx._window import Axis, window_of
+
+Make = Callable[..., Tensor]  # a new tensor of this shape
+Case = Callable[[Kernels, Make], Iterator[Tensor]]
+
+_SAME = window_of([Axis(8, 8, 3, low=1, high=1)] * 2)
+_HALVING = window_of([Axis(8, 4, 2, stride=2)] * 2)
+_LEAKY = ("leaky_relu", 0.5, 0.0)
+
+
+def _activation(kernels: Kernels, make: Make) -> Iterator[Tensor]:
+    x = make(2, 4, 80)
+    for order, bias, factor in ((0, None, None), (1, make(4), x)):
+        factors = (factor, None, None, None)
+        kernels.activation(y := make(2, 4, 80), x, bias, None, factors, *_LEAKY, 1, order, 0)
+        yield y
+    kernels.channel_sum(sums := make(4), x, 1)
+    yield sums
+
+
+def _columns(kernels: Kernels, make: Make) -> Iterator[Tensor]:
+    kernels.im2col(patches := make(2, 27, 8, 8), x := make(2, 3, 8, 8), _SAME)
+    kernels.col2im(x, patches, _SAME)
+    yield from (patches, x)
+
+
+def _convolution(kernels: Kernels, make: Make) -> Iterator[Tensor]:
+    for groups, algorithm in ((4, "direct"), (1, "direct"), (1, "im2col")):
+        x, y, dx = (make(2, 4, 8, 8) for _ in range(3))
+        weight = make(4, 4 // groups, 3, 3)
+        kernels.conv(y, x, weight, make(4), _SAME, groups, algorithm)
+        kernels.conv_data_grad(dx, x, weight, None, _SAME, groups, algorithm)
+        kernels.conv_filter_grad(weight, x, x, _SAME, groups, algorithm)
+        yield from (y, dx, weight)
+
+
+def _laplacian(kernels: Kernels, make: Make) -> Iterator[Tensor]:
+    jet, result, gradient = (make(4, 5, 8) for _ in range(3))
+    kernels.jet_activation(result, jet, *_LEAKY, 2)
+    kernels.jet_activation_grad(gradient, jet, result, *_LEAKY, 2)
+    yield from (result, gradient)
+
+
+def _pooling(kernels: Kernels, make: Make) -> Iterator[Tensor]:
+    x, dx, y, means = make(2, 3, 8, 8), make(2, 3, 8, 8), make(2, 3, 4, 4), make(2, 3, 4, 4)
+    kernels.maxpool(y, winners := torch.zeros_like(y, dtype=torch.uint8), x, _HALVING)
+    kernels.maxpool_scatter(dx, y, winners, _HALVING)
+    kernels.meanpool(means, x, _HALVING, True, 0)
+    yield from (y, dx, means)
+
+
+# Each family's case, and the module that composes it from torch's ops.
+FAMILIES: dict[str, tuple[Case, ModuleType]] = {
+    "activation": (_activation, activation),
+    "columns": (_columns, columns),
+    "convolution": (_convolution, convolution),
+    "laplacian": (_laplacian, laplacian),
+    "pooling": (_pooling, pooling),
+}
+
+
+def composed_functions(family: str) -> dict[str, Callable[..., None]]:
+    module = FAMILIES[family][1]
+    listed = {name: f for name, f in vars(module).items() if name in vars(Kernels)}
+    return {n: f for n, f in listed.items() if getattr(f, "__module__", "") == module.__name__}
+
+
+def _results(case: Case, kernels: Kernels, device: torch.device | str) -> Tensor:
+    results: list[Tensor] = []
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        values = (torch.arange(4096, device="cpu").square() % 7 - 2).to(dtype)
+
+        def make(*shape: int, values: Tensor = values) -> Tensor:
+            return values[: math.prod(shape)].view(shape).to(device, copy=True)
+
+        results += [each.cpu().flatten().float() for each in case(kernels, make)]
+    return torch.cat(results)
+
+
+def faults(kernels: Kernels, device: torch.device, reference: Kernels) -> dict[str, str]:
+    """What went wrong, for each family that cannot be trusted on this device."""
+    found = {}
+    with internals.without_autocast():
+        for family, (case, _) in FAMILIES.items():
+            expected = _results(case, reference, "cpu")
+            try:
+                if not torch.equal(_results(case, kernels, device), expected):
+                    found[family] = "its results differ from the CPU's"
+            except torch.OutOfMemoryError:
+                raise  # which says nothing about the kernels
+            except RuntimeError as error:
+                found[family] = str(error)
+    return found
+
+
+def must_wait(tensor: Tensor) -> bool:
+    """The trial waits for the device, and its ops do not belong in anybody's graph."""
+    if internals.dispatch_mode_count() or internals.transforms_active():
+        return True
+    if torch.compiler.is_compiling() or internals.is_jit_tracing():
+        return True
+    if not tensor.is_cuda:
+        return False
+    with torch.cuda.device(tensor.device):
+        return torch.cuda.is_current_stream_capturing()
