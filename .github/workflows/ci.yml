@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [lint, test, gradcheck, composed, emulate, sanitize, variants, examples, install]
+        script: [lint, test, gradcheck, composed, emulate, rehearsal, sanitize, variants, examples, install]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -31,7 +31,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [test, composed, emulate, sanitize, variants, properties, programs, shapes]
+        part: [test, composed, emulate, rehearsal, sanitize, variants, properties, programs, shapes]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -79,3 +79,15 @@ def test_the_environment_chooses_the_variant():
     assert (
         "TORCHNNX_ISA is 'mmx'; this build and processor support" in import_with_isa("mmx").stderr
     )
+
+
+def test_bench_measures_host_time_and_restores_the_kernels(capsys):
+    main(["bench", "host time", "--json", "--seconds", "0"])
+    assert list(json.loads(capsys.readouterr().out)["host"]) == ["linear", "convolution, autocast"]
+    assert torchnnx.relu(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+
+
+def test_the_gpu_rows_run_on_the_cpu_when_they_are_named(capsys):
+    cases = ["bfloat16, channels-last/mnist", "penalty, autocast/mobile"]
+    main(["bench", "GPU: maxpool, bfloat16/spp5", *cases, "--json", "--seconds", "0"])
+    assert len(json.loads(capsys.readouterr().out)["rows"]) == 6

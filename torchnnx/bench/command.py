@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import torchnnx
-from torchnnx.bench import hessians, kernels, shapes, startup, steps
+from torchnnx.bench import gpu, hessians, host, kernels, shapes, startup, steps
 from torchnnx.bench.measure import MismatchError, Row, measure
 
 STARTUP = "first gradient after import"
@@ -156,25 +156,33 @@ def _run_shapes(options: argparse.Namespace) -> None:
 
 def _run_rows(options: argparse.Namespace) -> None:
     every_row = kernels.rows() + hessians.rows() + steps.rows(options.compile)
+    named = any(part.upper().startswith(gpu.PREFIX) for part in options.filters)
+    if named or options.device != "cpu":
+        every_row += gpu.rows()
     rows = list(_selected(every_row, options.filters))
     with_startup = _matches(STARTUP, options.filters)
-    if not rows and not with_startup:
+    with_host = _matches(host.NAME, options.filters)
+    if not (rows or with_startup or with_host):
         sys.exit(f"bench: no row matches {options.filters}; `bench --list` shows them")
     if options.list:
         names = [f"{row.name}/{case}" for row in rows for case in row.cases]
-        print("\n".join(names + [STARTUP] * with_startup))
+        print("\n".join(names + [host.NAME] * with_host + [STARTUP] * with_startup))
         return
     device = _chosen_device(options)
     seconds = 0.5 if options.seconds is None else options.seconds
     report = {**_start_report(options), "rows": []}
     if not options.json:
-        if device.type == "cuda":
-            print("Targets: 80% of the limit for pooling and activations; 2x for mobile's penalty")
         print(f"{'ours':>41}{'stock':>13}{'ratio':>8}  of limit")
     for row in _measure_rows(rows, seconds, device):
         report["rows"].append(row)
         if not options.json:
             _print_row(row)
+    if with_host:
+        report["host"] = host.host_times(seconds)
+        if not options.json:
+            print(f"{host.NAME}  (target {host.TARGET_SECONDS * 1e3:.3f} ms)")
+            for name, time in report["host"].items():
+                print(f"  {name:<26}{time * 1e3:10.3f} ms")
     if with_startup:
         times = report["startup"] = startup.first_gradient(device)
         if not options.json:

@@ -109,12 +109,17 @@ def _both_passes(ours: Op, stock: Op, *inputs: Tensor) -> Trial:
     )
 
 
-def pooling(case: tuple[Any, ...], device: torch.device, last: bool = False) -> Trial:
+def pooling(
+    case: tuple[Any, ...],
+    device: torch.device,
+    last: bool = False,
+    dtype: torch.dtype = torch.float32,
+) -> Trial:
     shape, *options = case
-    x = random(filling(shape, device), device, last).requires_grad_()
+    x = random(filling(shape, device), device, last, dtype).requires_grad_()
     stock = getattr(F, f"max_pool{len(shape) - 2}d")
     trial = _both_passes(lambda x: torchnnx.maxpool(x, *options), lambda x: stock(x, *options), x)
-    trial.bytes_moved = 2 * (4 * x.numel() + 5 * stock(x, *options).numel())
+    trial.bytes_moved = 2 * (x.nbytes + (x.itemsize + 1) * stock(x, *options).numel())
     return trial
 
 
@@ -142,10 +147,11 @@ def convolution(
     passes: str,
     last: bool = False,
     dtype: torch.dtype = torch.float32,
+    algorithm: str = "auto",
 ) -> Trial:
     """`passes` is "filter" (that gradient alone), "data" (forward and that gradient) or "all"."""
     rank = len(layer.shape) - 2
-    x = random(layer.shape, device, last, dtype)
+    x = random(filling(layer.shape, device), device, last, dtype)
     shape = (layer.filters, layer.shape[1] // layer.groups, *[layer.kernel] * rank)
     weight = random(shape, device, last, dtype)
     options = (layer.stride, layer.padding, layer.dilation, layer.groups)
@@ -154,12 +160,12 @@ def convolution(
     if passes == "filter":
         stock_gradient = getattr(torch.nn.grad, f"conv{rank}d_weight")
         trial = Trial(
-            lambda: [torchnnx.conv_filter_grad(x, y, layer.kernel, *options)],
+            lambda: [torchnnx.conv_filter_grad(x, y, layer.kernel, *options, algorithm=algorithm)],
             [lambda: [stock_gradient(x, shape, y, *options)]],
         )
     else:
         trial = _both_passes(
-            lambda x, weight: torchnnx.conv(x, weight, None, *options),
+            lambda x, weight: torchnnx.conv(x, weight, None, *options, algorithm=algorithm),
             lambda x, weight: stock(x, weight, None, *options),
             x.requires_grad_(),
             weight.requires_grad_(passes == "all"),
@@ -168,9 +174,12 @@ def convolution(
     return with_cudnn_peer(trial, device)
 
 
-def activation(name: str, device: torch.device, last: bool = False) -> Trial:
+def activation(
+    name: str, device: torch.device, last: bool = False, dtype: torch.dtype = torch.float32
+) -> Trial:
     """Forward, the gradient with `create_graph`, and that gradient's own two gradients."""
-    x, first, second = (random(filling((32, 64, 56, 56), device), device, last) for _ in range(3))
+    shape = filling((32, 64, 56, 56), device)
+    x, first, second = (random(shape, device, last, dtype) for _ in range(3))
     inputs = x.requires_grad_(), first.requires_grad_()
 
     def run(op: Op) -> Sequence[Tensor]:
@@ -184,13 +193,14 @@ def activation(name: str, device: torch.device, last: bool = False) -> Trial:
 
 
 def dense(device: torch.device) -> Trial:
-    inputs = [random(shape, device) / 4 for shape in ((4096, 128), (128, 128), (128,))]
+    rows = filling((4096, 128), device)
+    inputs = [random(shape, device) / 4 for shape in (rows, (128, 128), (128,))]
     trial = _both_passes(
         lambda *inputs: torchnnx.dense(*inputs, activation="tanh"),  # type: ignore[misc]
         lambda *inputs: F.linear(*inputs).tanh(),
         *[tensor.requires_grad_() for tensor in inputs],
     )
-    trial.flops = 6 * 4096 * 128 * 128
+    trial.flops = 6 * math.prod(rows) * 128
     return trial
 
 

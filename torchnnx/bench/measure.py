@@ -65,15 +65,17 @@ def best_times(
 
 
 def _compare(trial: Trial) -> torch.dtype:
-    # cuDNN is timed as it comes, in TF32, but that is too coarse to check a result against.
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    # Convolutions are timed as they come, in TF32, but that is too coarse to check a result by.
+    conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, conv.fp32_precision = conv.fp32_precision, "ieee"
     try:
         results, expected = trial.ours(), trial.stock[0]()
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        conv.fp32_precision = before
     for ours, stock in zip(results, expected, strict=True):
         error, size = (ours.double() - stock.double()).norm(), stock.double().norm()
-        if ours.shape != stock.shape or not error <= trial.tolerance * size:
+        roundings = 4 * torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+        if ours.shape != stock.shape or not error <= max(trial.tolerance, roundings) * size:
             raise MismatchError(f"a result of norm {size:.3g} differs from stock's by {error:.3g}")
     return results[0].dtype
 

@@ -51,6 +51,22 @@ def _check(device: str) -> bool:
     return all(verdicts)
 
 
+def _time(device: torch.device) -> None:
+    threads = f"{torch.get_num_threads()} CPU threads"
+    where = threads if device.type == "cpu" else torch.cuda.get_device_name(device)
+    print(f"\nSpeed over stock PyTorch's, on {where}:")
+    rows = {row.name: row for row in kernels.rows() + steps.rows()}
+    for row, case in TIMED.items():
+        try:
+            ratio = measure(rows[row].cases[case](device), 0.5, device)["ratio"]
+        except MismatchError as error:
+            sys.exit(f"torchnnx: {row}/{case}: {error}")
+        except torch.OutOfMemoryError:
+            print(f"  {f'{row} ({case})':<44}needs more memory than is free")
+        else:
+            print(f"  {f'{row} ({case})':<44}{ratio:5.1f}x", flush=True)
+
+
 def run() -> None:
     info = torchnnx.build_info()
     print(f"torchnnx {torchnnx.__version__} on torch {torch.__version__}")
@@ -62,12 +78,6 @@ def run() -> None:
     if [device for device in devices if not _check(device)]:
         sys.exit("torchnnx: a result differs from stock PyTorch's")
 
-    print(f"\nSpeed over stock PyTorch's, on {torch.get_num_threads()} CPU threads:")
-    cpu, rows = torch.device("cpu"), {row.name: row for row in kernels.rows() + steps.rows()}
-    for row, case in TIMED.items():
-        try:
-            ratio = measure(rows[row].cases[case](cpu), 0.5, cpu)["ratio"]
-        except MismatchError as error:
-            sys.exit(f"torchnnx: {row}/{case}: {error}")
-        print(f"  {f'{row} ({case})':<44}{ratio:5.1f}x", flush=True)
+    for device in devices:
+        _time(torch.device(device))
     print("\n`python -m torchnnx bench` measures every row.")

@@ -54,7 +54,7 @@ CRITICS = {
 }
 
 
-def _plain_loss(critic: Critic, x: Tensor, slope: Any) -> Tensor:
+def plain_loss(critic: Critic, x: Tensor, slope: Any) -> Tensor:
     return (critic(x) - 1).square().mean()
 
 
@@ -62,7 +62,7 @@ def _penalty_alone(critic: Critic, x: Tensor, slope: Any) -> Tensor:
     return slope(critic, x)[1].square().flatten(1).sum(1).mean()
 
 
-def _loss_and_penalty(critic: Critic, x: Tensor, slope: Any) -> Tensor:
+def loss_and_penalty(critic: Critic, x: Tensor, slope: Any) -> Tensor:
     score, gradient = slope(critic, x)
     return score.mean() + 10 * (gradient.flatten(1).norm(dim=1) - 1).square().mean()
 
@@ -109,17 +109,21 @@ def critic_step(
     loss: Any,
     compile_peer: bool = False,
     dtype: torch.dtype = torch.float32,
+    autocast: bool = False,
+    algorithm: str = "auto",
 ) -> Trial:
     """Stock gets the faster of its two memory formats; ours is the contiguous model, converted."""
     layers, shape = CRITICS[name]
     # Per-sample gradients, which have no loss here, would take the model's size for each sample.
     batch = shape if loss is None else filling(shape, device)
     model, x = nn.Sequential(*layers()).to(device, dtype), random(batch, device, dtype=dtype)
-    ours, last = torchnnx.convert(copy.deepcopy(model)), copy.deepcopy(model)
+    ours, last = torchnnx.convert(copy.deepcopy(model), algorithm=algorithm), copy.deepcopy(model)
     last.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     stock = [(model, x), (last, x.contiguous(memory_format=torch.channels_last))]
     # Rounding moves a few inputs across a kink, which changes their whole gradient.
     tolerance = 1e-2 if dtype is torch.float32 else 1e-9
+    if autocast:  # bfloat16 moves many more
+        loss, tolerance = torch.autocast(device.type, torch.bfloat16)(loss), 0.3
     trial = Trial(
         _critic_run(loss, ours, x),
         [_critic_run(loss, *pair) for pair in stock],
@@ -151,7 +155,10 @@ def pinn_step(
     layers = [
         layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.Tanh())
     ]
-    model, x = nn.Sequential(*layers[:-1]).to(device), random((points, widths[0]), device)
+    model, x = (
+        nn.Sequential(*layers[:-1]).to(device),
+        random(filling((points, widths[0]), device), device),
+    )
     source = x.sin().prod(1)
 
     def step(laplacian: Callable[[nn.Module, Tensor], Tensor]) -> Run:
@@ -170,12 +177,12 @@ def rows(compile_peer: bool = False) -> list[Row]:
         row, build=critic_step, cases=list(CRITICS), compile_peer=compile_peer
     )
     return [
-        critics("plain training step", 1.15, loss=_plain_loss),
-        critics("critic loss + gradient penalty", 1.7, loss=_loss_and_penalty),
+        critics("plain training step", 1.15, loss=plain_loss),
+        critics("critic loss + gradient penalty", 1.7, loss=loss_and_penalty),
         critics(
             "critic loss + gradient penalty, float64",
             2.5,
-            loss=_loss_and_penalty,
+            loss=loss_and_penalty,
             dtype=torch.float64,
         ),
         critics("penalty alone (R1)", 2.3, loss=_penalty_alone),
