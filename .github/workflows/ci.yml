@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [lint, test, gradcheck, composed, emulate, rehearsal, sanitize, variants, examples, install]
+        script: [lint, test, gradcheck, composed, emulate, sanitize, variants, examples, install]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -114,11 +114,9 @@ def test_each_family_has_a_form_with_128_bit_accesses(kernels, family):
 
 def test_a_third_of_the_depthwise_kernel_is_multiply_adds(kernels):
     (kernel,) = named(kernels, "filter_tiles<float, 3, 4>")
-    print(kernel.count("FFMA"), "of", len(kernel.opcodes))
     assert 3 * kernel.count("FFMA") >= len(kernel.opcodes)
 
 
 def test_leaky_relu_takes_at_most_12_instructions_per_element(kernels):
     for kernel in named(kernels, r"apply_definition<LeakyRelu, \d, float>"):
-        print(len(kernel.opcodes), "for", 4 * kernel.count(r"STG.*\.128"))
         assert len(kernel.opcodes) <= 12 * 4 * kernel.count(r"STG.*\.128")
