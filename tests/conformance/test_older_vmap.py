@@ -18,18 +18,18 @@ from torchnnx.diff import variable
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """A function that runs its argument, and counts the results that our ops filled."""
+    """A function that runs its argument, and counts the results that our ops made."""
     counts = collections.Counter()
 
     def subclasses(kind):
         return [each for sub in kind.__subclasses__() for each in (sub, *subclasses(sub))]
 
-    def counting(fill):
-        return lambda op, result: (counts.update([op.name]), fill(op, result))
+    def counting(allocate):
+        return lambda op: (counts.update([op.name]), allocate(op))[1]
 
     for declared in subclasses(Op):
-        if "fill" in vars(declared):
-            monkeypatch.setattr(declared, "fill", counting(declared.fill))
+        if "allocate" in vars(declared):
+            monkeypatch.setattr(declared, "allocate", counting(declared.allocate))
 
     def count(run):
         counts.clear()
