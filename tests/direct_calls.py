@@ -16,6 +16,18 @@ STACK = {
     **{"jet": JET, "parameters": [(2, 5), (2,), (3, 2), None], "summed": 2},
     **{"names": ["tanh", ""], "firsts": [0.0, 0.0], "seconds": [0.0, 0.0]},
 }
+GROUPING = {
+    **{"form": "standardize", "start": 1, "end": 2, "groups": 2},
+    **{"across": False, "channels_last": False, "eps": 0.1},
+}
+HEADS = {
+    "query": X,
+    "key": (2, 2, 3, 7),
+    "value": (2, 1, 3, 6),
+    "mask": (1, 4, 1, 3),
+    "seeds": None,
+}
+WEIGHTING = {"scale": 0.5, "dropout": 0.0, "is_causal": True}
 
 # A right call of each op. A tuple stands for a tensor of that shape.
 CALLS = {
@@ -23,6 +35,12 @@ CALLS = {
         **{"x": X, "bias": (4,), "parameter": (4,), "m0": X, "m1": X, "m2": None, "m3": X},
         **{**NAMED, "dim": 1, "order": 1, "parameter_order": 0},
     },
+    "attend": {**HEADS, **WEIGHTING},
+    "attend_derivative": {
+        **{**HEADS, "cotangent": (2, 4, 6, 6), "directions": [X, (2, 1, 3, 6)], **WEIGHTING},
+        **{"present": [True, False, True, False], "parts": [True] * 5},
+    },
+    "blend": {"running": (4,), "value": (4,), "momentum": 0.1},
     "channel_add": {"x": X, "values": (4,), "dim": 1},
     "channel_broadcast": {"values": (4,), "shape": list(X), "dim": 1},
     "channel_sum": {"x": X, "dim": 1},
@@ -51,8 +69,23 @@ CALLS = {
     "meanpool_transpose": {"y": Y, **MEAN},
     "meanpool_transpose_anchored": {"y": Y, "anchor": (4,), **MEAN},
     "meanpool_with_anchor": {"x": X, **MEAN},
+    "normalize": {"x": X, "weight": (4,), "bias": (4,), "moments": None, **GROUPING},
+    "normalize_derivative": {
+        **{"x": X, "weight": (4,), "bias": (4,), "statistics": (6, 2, 2), "cotangent": X},
+        **{
+            "directions": [X, (4,)],
+            **GROUPING,
+            "present": [True, True, False],
+            "parts": [True] * 4,
+        },
+    },
     "power_gather": {"values": X, "x": X, **POWER},
     "power_scatter": {"values": Y, "x": X, **POWER},
+    "resample": {
+        **{"x": X, "anchor": None, "mode": "reflect", "inputs": [6, 7], "outputs": [9, 5]},
+        **{"lows": [1, -1], "factors": [0.0, 0.0], "align_corners": False, "value": 0.0},
+        **{"transposed": False, "channels_last": False},
+    },
     "scale_by_signs": {"x": X, "values": X, "signs": (64,), "slope": 0.2},
     "taylor": {"jet": JET, "offset": (3, 2), "axis": 1, "summed": 2},
     "zero": {"x": X},
@@ -69,10 +102,11 @@ def make(name, shape, dtype, choices):
 
 
 def arguments(call, choices):
-    dtype = choices.choice(FLOATS[:2] if call.keys() & {"p", "scale", "parameters"} else FLOATS)
+    is_wide = call.keys() & {"p", "scale", "parameters", "form"}
+    dtype = choices.choice(FLOATS[:2] if is_wide else FLOATS)
 
     def argument(name, value):
-        if name == "parameters":
+        if name in ("parameters", "directions"):
             return [argument("", each) for each in value]
         if not isinstance(value, tuple):
             return value

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import formulas
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,6 +50,7 @@ def per_channel(values, x):
 
 
 LINE, IMAGE, VOLUME, ROWS = (2, 4, 7), (2, 4, 5, 6), (2, 4, 3, 5), (2, 4, 3)
+HEADS, SHARED_HEADS = (2, 4, 3, 2), (2, 2, 5, 2)
 LARGER = {
     LINE: (3, 4, 11),
     IMAGE: (3, 4, 9, 8),
@@ -58,6 +60,8 @@ LARGER = {
     (2, 3, 4): (5, 7, 4),
     (2, 6, 3): (3, 6, 5),
     (2, 8, 6): (3, 12, 6),
+    HEADS: (3, 4, 5, 2),
+    SHARED_HEADS: (3, 2, 7, 2),
 }
 
 add_form("conv", nx.conv, F.conv2d, IMAGE, (6, 2, 3, 2), (6,), stride=(2, 1), padding=1, groups=2)
@@ -251,6 +255,38 @@ LEAKY, WITH_PRELU = torch.nn.LeakyReLU(0.1), WithPReLU()
 add_fused("tanh", lambda layer: layer("tanh"), torch.tanh)
 add_fused("leaky_relu", lambda layer: layer(LEAKY), LEAKY)
 add_fused("prelu", with_prelu, lambda z, slope: leaky_relu(z, slope.to(z.dtype)), (4,))
+
+
+def add_formula(name, call, *shapes):
+    """`call(function, *inputs)`, where stock's function has wrong derivatives or none."""
+    ours, formula = (getattr(space, name.partition("-")[0]) for space in (nx, formulas))
+    add(name, functools.partial(call, ours), functools.partial(call, formula), *shapes)
+
+
+def by_running_statistics(f, x, weight, bias):
+    mean = torch.arange(4, dtype=x.dtype, device=x.device) / 4
+    return f(x, mean, mean + 1, weight, bias)
+
+
+def masked_attention(f, query, key, mask):
+    mask = mask[:, None, None] * key[:, :1, None, :, 0]
+    return f(query / 2, key, key.cos(), mask, is_causal=True, enable_gqa=True)
+
+
+add_formula("layer_norm", lambda f, x, w, b: f(x, (3,), w, b, 0.5), ROWS, (3,), (3,))
+add_formula("rms_norm", lambda f, x, w: f(x, (4, 3), w, 0.5), ROWS, (4, 3))
+add_formula("group_norm", lambda f, x, w, b: f(x, 2, w, b), IMAGE, (4,), (4,))
+add_formula("batch_norm", lambda f, x, w: f(x, None, None, w, None, True), IMAGE, (4,))
+add_formula("batch_norm-eval", by_running_statistics, ROWS, (4,), (4,))
+add_formula("instance_norm", lambda f, x, b: f(x, bias=b, eps=0.5), LINE, (4,))
+add_formula("softmax", lambda f, x: f(x), ROWS)
+add_formula("log_softmax", lambda f, x: f(x, 1), ROWS)
+add_formula("attention", lambda f, q, k, v: f(q / 2, k, v), HEADS, HEADS, HEADS)
+add_formula("attention-masked", masked_attention, HEADS, SHARED_HEADS, (4,))
+add_form("interpolate", nx.interpolate, F.interpolate, IMAGE, scale_factor=2, mode="bicubic")
+add_form("pad", nx.pad, F.pad, LINE, pad=(2, -1, 0, 1), value=0.5)
+add_form("pad-reflect", nx.pad, F.pad, IMAGE, pad=(2, 1, 0, 3), mode="reflect")
+add_form("adaptive_meanpool", nx.adaptive_meanpool, F.adaptive_avg_pool1d, LINE, output_size=3)
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

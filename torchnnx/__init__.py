@@ -1,4 +1,4 @@
-"""Pooling, convolution and activations on hand-written kernels, differentiable to any order."""
+"""Neural network ops on hand-written kernels, differentiable to any order."""
 
 from typing import TYPE_CHECKING
 
@@ -21,12 +21,26 @@ from torchnnx.diff import (
     value_and_vjp,
 )
 from torchnnx.linear import dense
+from torchnnx.normalization import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
+)
 from torchnnx.pooling import lpnormpool, maxpool, meanpool
+from torchnnx.resampling import adaptive_meanpool, interpolate, pad
+from torchnnx.scaled_attention import attention
 
 __all__ = [
     "Laplacian",
     "LaplacianFallbackWarning",
     "__version__",
+    "adaptive_meanpool",
+    "attention",
+    "batch_norm",
     "batched_hessian",
     "batched_jacobian",
     "bias_act",
@@ -40,13 +54,21 @@ __all__ = [
     "dense",
     "functional",
     "gradient_penalty",
+    "group_norm",
     "im2col",
+    "instance_norm",
+    "interpolate",
     "laplacian",
+    "layer_norm",
+    "log_softmax",
     "lpnormpool",
     "maxpool",
     "meanpool",
     "nn",
+    "pad",
     "revert",
+    "rms_norm",
+    "softmax",
     "value_and_jvp",
     "value_and_vjp",
 ]

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float64, *HALVES)
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -44,6 +45,15 @@ def dtype_under_autocast(tensor: Tensor) -> torch.dtype:
 
 def as_under_autocast(tensor: Tensor) -> Tensor:
     return tensor.to(dtype=dtype_under_autocast(tensor))
+
+
+def in_float32_under_autocast(tensor: Any, *device_types: str) -> Any:
+    """For the ops that stock's autocast runs in float32 on these devices."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in HALVES:
+        return tensor
+    device_type = tensor.device.type
+    casts = device_type in device_types and torch.is_autocast_enabled(device_type)
+    return tensor.float() if casts else tensor
 
 
 def check_companion(
@@ -102,6 +112,15 @@ def integer(function: str, name: str, value: Any, minimum: int | None = None) ->
     if minimum is not None and value < minimum:
         raise ValueError(f"{function}: {name} must be at least {minimum}, got {value}")
     return value
+
+
+def number(function: str, name: str, value: Any) -> float:
+    """A Python or NumPy number, or a tensor that holds one and needs no gradient."""
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return torch.sym_float(value)
+    if getattr(value, "ndim", None) != 0 or getattr(value, "requires_grad", False):
+        raise TypeError(f"{function}: {name} must be a number, got {describe(value)}")
+    return float(value)
 
 
 def flag(function: str, name: str, value: Any) -> bool:

@@ -33,7 +33,7 @@ def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
 def empty(
     like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
 ) -> Tensor:
-    if dtype is None and not channels_last:
+    if dtype is None and not channels_last and shape:
         return like.new_empty(*shape)  # half the time of the general call
     return torch.empty(
         shape,
@@ -41,6 +41,11 @@ def empty(
         device=like.device,
         memory_format=memory_format(len(shape), channels_last),
     )
+
+
+def as_channels_last(result: Tensor) -> Tensor:
+    """A copy that is no view. Neither vmap has `contiguous(memory_format=...)`."""
+    return result.movedim(1, -1).contiguous().movedim(-1, 1).clone()
 
 
 def elementwise_result(x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def _change_class(module: torch.nn.Module, replacements: dict[type, type]) -> bo
 
 
 def convert(model: Model, *, algorithm: str = "auto") -> Model:
-    """Makes the convolution, linear, pooling and activation modules of `model` ours, in place.
+    """Makes each module of `model` that has a namesake in `torchnnx.nn` that one, in place.
 
     Returns `model`. Modules and parameters keep their identity, and so their hooks, optimizer
     state and `state_dict`. Subclasses of stock modules, and `F.*` calls, are left alone.

@@ -1,10 +1,13 @@
 // The Python module. Each backend compiles this same file; results come first in every signature.
 #include "bindings/activation.h"
+#include "bindings/attention.h"
 #include "bindings/columns.h"
 #include "bindings/convolution.h"
 #include "bindings/jet_stack.h"
 #include "bindings/laplacian.h"
+#include "bindings/normalization.h"
 #include "bindings/pooling.h"
+#include "bindings/resampling.h"
 
 // A listed kernel's binding is the function template of the same name. It is handed its `Kernel`,
 // so it cannot call another by mistake. A backend's module leaves out the kernels that it lacks.

@@ -2,17 +2,23 @@
 #pragma once
 
 #include "core/activation.h"
+#include "core/attention.h"
 #include "core/columns.h"
 #include "core/convolution.h"
 #include "core/laplacian.h"
+#include "core/normalization.h"
 #include "core/pooling.h"
+#include "core/resampling.h"
 
-#define TORCHNNX_FAMILIES(FAMILY)                   \
-  FAMILY(activation, TORCHNNX_ACTIVATION_KERNELS)   \
-  FAMILY(columns, TORCHNNX_COLUMN_KERNELS)          \
-  FAMILY(convolution, TORCHNNX_CONVOLUTION_KERNELS) \
-  FAMILY(laplacian, TORCHNNX_LAPLACIAN_KERNELS)     \
-  FAMILY(pooling, TORCHNNX_POOLING_KERNELS)
+#define TORCHNNX_FAMILIES(FAMILY)                       \
+  FAMILY(activation, TORCHNNX_ACTIVATION_KERNELS)       \
+  FAMILY(attention, TORCHNNX_ATTENTION_KERNELS)         \
+  FAMILY(columns, TORCHNNX_COLUMN_KERNELS)              \
+  FAMILY(convolution, TORCHNNX_CONVOLUTION_KERNELS)     \
+  FAMILY(laplacian, TORCHNNX_LAPLACIAN_KERNELS)         \
+  FAMILY(normalization, TORCHNNX_NORMALIZATION_KERNELS) \
+  FAMILY(pooling, TORCHNNX_POOLING_KERNELS)             \
+  FAMILY(resampling, TORCHNNX_RESAMPLING_KERNELS)
 
 namespace torchnnx {
 

@@ -200,6 +200,32 @@ struct UnalignedOf {
   typedef T type __attribute__((vector_size(N * sizeof(T)), aligned(alignof(T))));
 };
 
+#ifdef __AVX512F__
+using Widest = __m512;
+TORCHNNX_INLINE Widest load_words(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1 << count) - 1), from);
+}
+TORCHNNX_INLINE void store_words(float* to, Widest value, int count) {
+  _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1 << count) - 1), value);
+}
+#elif defined(__AVX2__)
+using Widest = __m256;
+TORCHNNX_INLINE Widest load_words(const float* from, int count) {
+  return _mm256_maskload_ps(from, bit_cast<__m256i>(iota<Vec<int, 8>>() < count));
+}
+TORCHNNX_INLINE void store_words(float* to, Widest value, int count) {
+  _mm256_maskstore_ps(to, bit_cast<__m256i>(iota<Vec<int, 8>>() < count), value);
+}
+#endif
+
+// Whether an access can leave lanes out. AddressSanitizer would not see such an access.
+template <class T, int N>
+#if defined(__AVX2__) && !defined(TORCHNNX_SANITIZED)
+constexpr bool kCanMask = std::is_floating_point_v<T> && N * sizeof(T) == sizeof(Widest);
+#else
+constexpr bool kCanMask = false;
+#endif
+
 }  // namespace detail
 
 // Loads and stores need no alignment beyond the element's. Half types become float on the way.
@@ -222,6 +248,11 @@ TORCHNNX_INLINE void store(T* to, V value) {
 // The first `count` lanes only; the others load as zero.
 template <class T, int N = kLanes<Accumulator<T>>>
 TORCHNNX_INLINE Vec<Accumulator<T>, N> load_first(const T* from, int64_t count) {
+#ifdef __AVX2__
+  if constexpr (detail::kCanMask<T, N>)
+    return bit_cast<Vec<T, N>>(
+        detail::load_words(reinterpret_cast<const float*>(from), count * sizeof(T) / 4));
+#endif
   T lanes[N] = {};
   memcpy(lanes, from, count * sizeof(T));
   return load<T, N>(lanes);
@@ -229,6 +260,11 @@ TORCHNNX_INLINE Vec<Accumulator<T>, N> load_first(const T* from, int64_t count) 
 
 template <class T, class V>
 TORCHNNX_INLINE void store_first(T* to, V value, int64_t count) {
+#ifdef __AVX2__
+  if constexpr (detail::kCanMask<T, kWidth<V>>)
+    return detail::store_words(reinterpret_cast<float*>(to), bit_cast<detail::Widest>(value),
+                               count * sizeof(T) / 4);
+#endif
   T lanes[kWidth<V>];
   store(lanes, value);
   memcpy(to, lanes, count * sizeof(T));

@@ -19,6 +19,13 @@ struct Lanes<V, std::enable_if_t<!std::is_floating_point_v<V>>> {
 
   static TORCHNNX_INLINE V multiply_add(V a, V b, V c) { return TORCHNNX_ISA::fma(a, b, c); }
 
+  template <class Function>
+  static TORCHNNX_INLINE V by_lane(V x, Function function) {
+    TORCHNNX_UNROLL
+    for (int i = 0; i < kWidth; ++i) x[i] = function(x[i]);
+    return x;
+  }
+
   template <class Rare>
   static TORCHNNX_INLINE V unless_beyond(V x, Scalar limit, V usual, Rare rare) {
     const auto beyond = (x > limit) | (x < -limit);

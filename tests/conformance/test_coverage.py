@@ -11,7 +11,7 @@ from torchnnx._kernels.backend import runs_cpu_kernels
 NOT_OPS = {"build_info", "convert", "revert"}
 STOCK_OP = re.compile(
     r"aten::\w*(conv|pool|im2col|col2im|elu|glu|silu|mish|tanh|sigmoid|hardswish|shrink|softplus"
-    r"|threshold|clamp|mm$)"
+    r"|threshold|clamp|mm$|_norm|softmax|attention|upsample|_pad)"
 )
 
 
@@ -26,6 +26,7 @@ def test_every_public_op_has_a_case():
 def test_no_stock_op_runs_at_any_order(case):
     """By the profiler, which unlike a dispatch mode sees the path that eager calls take."""
     inputs = case.inputs(requires_grad=True)
+    torch.autograd.grad(case.ours(*inputs).sum(), inputs)  # resampling makes its maps once
     with torch.autograd.profiler.profile() as profile:
         torch.func.jvp(torch.func.grad(scalar(case.ours)), inputs, patterns(inputs))
         loss = scalar(case.ours)(*inputs)

@@ -104,6 +104,7 @@ def calls():
             torchnnx.laplacian(f, random(4, 2)).laplacian.sum().backward()
         x, window = random(1, 2, 6, requires_grad=True), [6, 3, 2, 2, 1, 0, 0]
         torch.ops.torchnnx.meanpool(x, window, False, True, 0).sum().backward()  # has no anchor
+        torchnnx.batch_norm(random(3, 2), random(2), random(2), training=True)
         large = random(300_000, requires_grad=True)  # so that signs are kept
         torch.autograd.grad(torchnnx.leaky_relu(large), large, large, create_graph=True)
     return recorded.calls
@@ -116,7 +117,7 @@ OPS = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith
 @pytest.mark.parametrize("name", sorted(OPS))
 def test_opcheck(name, calls):
     def as_leaf(x):
-        return x.detach().requires_grad_(x.is_floating_point())
+        return x.detach().requires_grad_(x.is_floating_point() and not op._schema.is_mutable)
 
     op = getattr(torch.ops.torchnnx, name.removeprefix("torchnnx::")).default
     first, *others = pytree.tree_map_only(torch.Tensor, as_leaf, list(calls[name].values()))

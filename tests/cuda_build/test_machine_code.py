@@ -105,7 +105,7 @@ def test_packed_kernels_load_and_store_128_bits(kernels, pattern):
     [
         *("find_maxima", "average", "scatter_to_winners", "gather_winners", "sum_channels"),
         *("apply_filters", "correlate", "correlate_tiles", "copy_taps", "sum_taps", "finish_sums"),
-        *("activation_kernel", "activation_grad_kernel"),
+        *("activation_kernel", "activation_grad_kernel", "resample_packs"),
     ],
 )
 def test_each_family_has_a_form_with_128_bit_accesses(kernels, family):

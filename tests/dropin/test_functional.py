@@ -44,6 +44,19 @@ ACTIVATIONS = {
         (),
     ),
 }
+# The shapes of the tensors, and the further arguments.
+FAMILIES = {
+    "batch_norm": ([(3, 4, 2)], None, None, None, None, True),
+    "group_norm": ([(3, 4, 2)], 2),
+    "instance_norm": ([(3, 4, 5)],),
+    "interpolate": ([(1, 2, 3, 4)], None, (2, 1.5), "bilinear"),
+    "layer_norm": ([(3, 4)], [4], None, None, 0.1),
+    "log_softmax": ([(3, 4)], 0),
+    "pad": ([(3, 4)], [1, 2], "replicate"),
+    "rms_norm": ([(3, 4)], (4,)),
+    "scaled_dot_product_attention": ([(2, 3, 4)] * 3, None, 0.0, True),
+    "softmax": ([(3, 4)], 1, 3, torch.float64),
+}
 
 
 def outcome(module, name, shapes, args, kwargs, dtype=torch.float64):
@@ -84,6 +97,8 @@ def test_signatures_are_stock_s(name):
     assert ours.__doc__ and pickle.loads(pickle.dumps(ours)) is ours
     if name.startswith("max_pool"):  # stock's hide behind a dispatcher
         assert described(ours) == described(F.max_pool2d_with_indices)
+    elif name == "scaled_dot_product_attention":  # its docstring leaves the star out
+        assert described(ours) == described(torchnnx.attention)
     elif inspect.isfunction(stock):
         assert described(ours) == described(stock)
     else:  # a builtin, whose signature heads its docstring
@@ -145,8 +160,19 @@ def test_prelu(shapes):
     assert_as_stock("prelu", shapes)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_norms_attention_and_resampling(name):
+    assert_as_stock(name, *FAMILIES[name])
+
+
+def test_every_other_name_is_stock_s():
+    assert functional.cross_entropy is F.cross_entropy and functional.dropout is F.dropout
+    assert not hasattr(functional, "cross_entrophy")
+
+
 def test_every_activation_of_stock_s_is_listed_here():
-    others = ("conv", "max_pool", "avg_pool", "unfold", "fold", "linear", "prelu")
+    others = ("conv", "max_pool", "avg_pool", "unfold", "fold", "linear", "prelu", "adaptive")
+    others += (*FAMILIES, "multi_head_attention_forward")
     assert {name.rstrip("_") for name in SHARED if not name.startswith(others)} == set(ACTIVATIONS)
 
 
@@ -228,6 +254,8 @@ def test_autocast_gives_stock_s_dtypes(dtype):
     for rank in (1, 2, 3):
         x = draw(2, 2, *[4] * rank)
         calls += [(name, x, 2) for name in SHARED if f"pool{rank}d" in name]
+        calls += [("pad", x, (1, 0) * rank, mode) for mode in ("constant", "reflect", "replicate")]
+        calls += [(f"adaptive_avg_pool{rank}d", x, 1), ("interpolate", x, 8), ("softmax", x, 1)]
         calls += [(f"{name}{rank}d", x, x.float()) for name in ("conv", "conv_transpose")]
     with torch.autocast(DEVICE, torch.bfloat16):
         for name, *args in calls:

@@ -29,13 +29,29 @@ EXAMPLES = {
     "RReLU": ((0.25, 0.25), {}, (3, 4)),
     "Softplus": ((2.0, 1.0), {}, (3, 4)),
     "Softshrink": ((0.2,), {}, (3, 4)),
+    "GroupNorm": ((2, 4), {}, (2, 4, 3)),
+    "LayerNorm": ((4,), {"bias": False}, (3, 4)),
+    "RMSNorm": ((4,), {}, (3, 4)),
+    "Softmax": ((0,), {}, (3, 4)),
+    "Softmax2d": ((), {}, (3, 4, 2)),
+    "LogSoftmax": ((1,), {}, (3, 4)),
+    "Upsample": ((None, 1.5, "linear"), {}, (2, 3, 4)),
+    "UpsamplingNearest2d": ((5,), {}, (1, 2, 3, 4)),
+    "UpsamplingBilinear2d": ((None, 2), {}, (1, 2, 3, 4)),
 }
 for rank in (1, 2, 3):
     shape = (2, 4, *(6, 5, 7)[:rank])
     EXAMPLES[f"MaxPool{rank}d"] = ((2, 2, 1, 2), {"ceil_mode": True}, shape)
     divisor = {"divisor_override": 5} if rank == 2 else {}
     EXAMPLES[f"AvgPool{rank}d"] = ((3, 2, 1, True, False), divisor, shape)
+    EXAMPLES[f"AdaptiveAvgPool{rank}d"] = ((4,), {}, shape)
+    EXAMPLES[f"ConstantPad{rank}d"] = ((2, 0.5), {}, shape)
+    for kind in ("Zero", "Reflection", "Replication", "Circular"):
+        EXAMPLES[f"{kind}Pad{rank}d"] = (((1, 2) * rank,), {}, shape)
     for lazy, channels in (("", (4, 6)), ("Lazy", (6,))):
+        tracking = {"affine": True, "track_running_stats": True}
+        EXAMPLES[f"{lazy}BatchNorm{rank}d"] = (channels[:-1], {"momentum": None}, shape)
+        EXAMPLES[f"{lazy}InstanceNorm{rank}d"] = (channels[:-1], tracking, shape)
         EXAMPLES[f"{lazy}Conv{rank}d"] = ((*channels, 2, 2, 1, 3, 2), {}, shape)
         EXAMPLES[f"{lazy}ConvTranspose{rank}d"] = (
             (*channels, 2, 3, 1, 2, 2),
@@ -43,7 +59,7 @@ for rank in (1, 2, 3):
             shape,
         )
 
-SHARED = [name for name in nn.__all__ if hasattr(torch.nn, name)]
+SHARED = [name for name in nn.__all__ if hasattr(torch.nn, name) and name != "MultiheadAttention"]
 OURS_ALONE = {"Lisht": "lisht", "Logcosh": "logcosh", "Sin": "sin", "Trelu": "trelu"}
 
 
@@ -230,3 +246,51 @@ def test_dense_refuses_an_unknown_activation_at_once():
         nn.Dense(2, 2, "tanj")
     with pytest.raises(TypeError, match="Dense: activation"):
         nn.Dense(2, 2, False)
+
+
+@pytest.mark.parametrize("options", [{}, {"kdim": 3, "vdim": 3}, {"add_bias_kv": True}], ids=str)
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention(options, need_weights):
+    stock = torch.nn.MultiheadAttention(4, 2, batch_first=True, **options).double()
+    ours, x, memory = (
+        torchnnx.convert(copy.deepcopy(stock)),
+        random(2, 3, 4),
+        random(2, 5, stock.kdim),
+    )
+    hidden = torch.arange(5) > torch.tensor([[2], [4]])
+
+    def run(module):
+        results = module(x, memory, memory, hidden, need_weights)
+        return results, torch.autograd.grad(results[0].sin().sum(), [*module.parameters()])
+
+    with RecordedOps() as recorded:
+        assert_close(run(ours), run(stock))
+    assert ("torchnnx::normalize" if need_weights else "torchnnx::attend") in recorded.names
+    assert type(ours) is nn.MultiheadAttention
+
+
+class SelfAttention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = torch.nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.heads(x, x, x, need_weights=False)[0]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.")
+@pytest.mark.parametrize("way", ["eager", "pickled", "fx", "compiled", "scripted"])
+@torch.no_grad()
+def test_multihead_attention_in_inference(way):
+    stock, x = SelfAttention().eval(), torch.randn(2, 3, 4)
+    ours = {
+        "eager": lambda model: model,
+        "pickled": lambda model: pickle.loads(pickle.dumps(model)),
+        "fx": torch.fx.symbolic_trace,
+        "compiled": torch.compile(fullgraph=True, backend="eager"),
+        "scripted": torch.jit.script,
+    }[way](torchnnx.convert(copy.deepcopy(stock)))
+    with torch.autograd.profiler.profile() as profile:
+        assert_close(ours(x), stock(x))
+    names = {event.name for event in profile.function_events}
+    assert ("torchnnx::attend" in names) == (way != "scripted")

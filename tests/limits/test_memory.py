@@ -195,3 +195,12 @@ def test_scratch_does_not_grow_with_what_a_dilation_skips():
         y = nx.conv(x, ones(32, 16, 2), **options)
         gradient = nx.conv_filter_grad(x, y, 2, **options)
     assert (y == 32).all() and (gradient == 32 * outputs).all()
+
+
+def test_attention_to_order_two_never_holds_the_scores():
+    """They would take 256 MiB."""
+    inputs = [torch.randn(1, 1, 8192, 4, requires_grad=True) for _ in range(3)]
+    with threads(1), memory_cap(64 * MIB):
+        y = nx.attention(*inputs, is_causal=True)
+        first = torch.autograd.grad(y, inputs, y, create_graph=True)
+        assert all(each.isfinite().all() for each in torch.autograd.grad(first, inputs, first))

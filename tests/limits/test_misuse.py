@@ -24,6 +24,7 @@ JUNK = {
     float: [0.0, -1.0, 1.0, 2.0, 1e30, 1e300, math.inf, -math.inf, math.nan],
     str: ["", "auto", "im2col", "direct", "relu", "leaky_relu", "gelu", "softplus", "glu"],
 }
+JUNK[str] += ["fixed", "softmax", "constant", "circular", "mean", "cubic", "antialiased linear"]
 
 
 def spoiled_list(numbers, choices, junk):
@@ -65,7 +66,7 @@ def test_arguments_that_do_not_fit_each_other(name, isa, pytestconfig):
         call = arguments(CALLS[name], choices)
         for key in choices.choices(list(call), k=choices.randint(1, 2)):
             call[key] = spoiled(key, call[key], choices)
-        tensors = [value for value in call.values() if isinstance(value, torch.Tensor)]
+        tensors = [v for key, v in call.items() if isinstance(v, torch.Tensor) and key != "running"]
         before = [tensor.clone() for tensor in tensors]
         with contextlib.suppress(*REFUSALS):
             op(**call)

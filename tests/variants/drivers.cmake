@@ -1,7 +1,7 @@
 # `driver` is linked like the CPU module, so it keeps the same copy of each shared inline function.
 
-add_library(cases OBJECT tests/variants/main.cpp tests/variants/array.cpp
-            tests/variants/convolution.cpp tests/variants/pooling.cpp tests/variants/activation.cpp)
+file(GLOB case_sources CONFIGURE_DEPENDS tests/variants/*.cpp)
+add_library(cases OBJECT ${case_sources})
 target_compile_options(cases PRIVATE -O1)
 
 add_executable(driver $<TARGET_OBJECTS:cases>)

@@ -85,6 +85,8 @@ int main(int count, char** arguments) {
   variants::run_convolutions(driver);
   variants::run_pooling(driver);
   variants::run_activations(driver);
+  variants::run_smooth_functions(driver);
+  variants::run_resampling(driver);
   std::printf("%s %s: %d results, %d failed\n", mode.c_str(), name.c_str(), driver.results,
               driver.failures);
   return std::fclose(record) != 0 || driver.failures > 0;

@@ -14,6 +14,7 @@ from torchnnx._core.gate import DISPATCH, RECORD, RUN, make_gate, observed, way,
 from torchnnx._core.internals import autocast_enabled, hooks_saved_tensors
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Op, Result
+from torchnnx._core.redirection import has_redirection, without_redirection
 
 Fields = ParamSpec("Fields")
 
@@ -39,10 +40,14 @@ def _gated(declared: Any, value_only: bool) -> Callable[..., Any]:
         if chosen is DISPATCH:
             result = overload(*schema.flatten(args))
             return result[0] if value_only else result
+        if has_redirection():
+            return without_redirection(call, *args)
         run = observed_record if chosen is RECORD else observed_run
         return with_casts(run, args) if casts and autocast_enabled() else run(*args)
 
-    return _where_it_fits(declared, call, value_only) if issubclass(declared, Fused) else call
+    if issubclass(declared, Fused):
+        return _where_it_fits(declared, call, value_only)
+    return call if schema.list_at is None else lambda *fields: call(*schema.spread(fields))
 
 
 def _where_it_fits(declared: Any, call: Callable[..., Any], value_only: bool) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
     def forward(ctx: Any, *args_and_call: Any) -> Any:
         args, call = args_and_call[:-1], args_and_call[-1]
         result = internals.call_below_autograd(overload, *call)
+        result = tuple(result) if type(result) is list else result
         nodes.save(ctx, schema.make(*args), args, result)
         ctx.save_for_forward(*ctx.to_save)
         if declared.has_residual:

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchnnx._checks import as_under_autocast
 from torchnnx._core import internals
+from torchnnx._core.redirection import modes_leave_our_ops_alone
 from torchnnx._kernels.backend import cpu
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def way(args: tuple[Any, ...], past_watchers: bool = False) -> str:
     """
     if is_dynamo_compiling() or forward_ad._current_level >= 0:
         return DISPATCH
-    if internals.function_mode_enabled() and not internals.only_sets_default_device():
+    if internals.function_mode_enabled() and not modes_leave_our_ops_alone():
         return DISPATCH
     return _gate_past_watchers(args) if past_watchers else _gate(args)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
+from torch.utils._device import DeviceContext as DefaultDeviceMode  # noqa: F401
 
 
 def _private(path: str) -> Any:
@@ -33,6 +33,13 @@ without_autocast = _private("_C._DisableAutocast")
 profiler_enabled = _private("_C._autograd._profiler_enabled")
 profiler_event = _private("_C._profiler._RecordFunctionFast")
 function_mode_enabled = _private("_C._is_torch_function_mode_enabled")
+function_mode_count = _private("_C._len_torch_function_stack")
+function_mode_at = _private("_C._get_function_stack_at")
+push_function_mode = _private("_C._push_on_torch_function_stack")
+pop_function_mode = _private("_C._pop_torch_function_stack")
+push_saved_tensor_hooks = _private("_C._autograd._push_saved_tensors_default_hooks")
+pop_saved_tensor_hooks = _private("_C._autograd._pop_saved_tensors_default_hooks")
+attention_backend = _private("_fused_sdp_choice")  # 0 for the one that is not fused
 dispatch_mode_count = _private("_C._len_torch_dispatch_stack")
 is_jit_tracing = _private("_C._is_tracing")
 has_storage = _private("_C._has_storage")
@@ -63,8 +70,6 @@ _allow_single_level = _private("_C._functorch.set_single_level_autograd_function
 _set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
 _SKIP = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
 _SKIP_WITH_CALLEES = _private("_C._dynamo.eval_frame._FrameExecStrategy")(_SKIP, _SKIP)
-_function_mode_count = _private("_C._len_torch_function_stack")
-_function_mode_at = _private("_C._get_function_stack_at")
 _below_autograd = _private("_C._AutoDispatchBelowAutograd")
 _set_grad_enabled = _private("_C._set_grad_enabled")
 _set_forward_grad_enabled = _private("_C._set_fwd_grad_enabled")
@@ -85,12 +90,9 @@ for _name in ("_input_metadata", "_register_hook_dict", "apply", "materialize_gr
 _private("autograd.forward_ad._current_level")
 
 below_vmap = functools.partial(_private("_C._ExcludeDispatchKeyGuard"), _BATCHED)
+saved_tensor_hooks = functools.partial(_saved_tensor_hooks, True)  # the innermost pair, or None
 node_class_of = operator.attrgetter("_backward_cls")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def only_sets_default_device() -> bool:
-    return _function_mode_count() == 1 and type(_function_mode_at(0)) is DeviceContext
 
 
 def in_dual_level() -> bool:

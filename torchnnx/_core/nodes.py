@@ -55,19 +55,22 @@ def function_of(
             return *gradients[:-1], torch.zeros_like(cotangents[0])
         return gradients
 
-    def apply(ctx: Any, first: Any, second: Any = None) -> Gradients:
+    def apply(ctx: Any, *cotangents: Any) -> Gradients:
         """`backward` as the engine calls it, less the work that `pruning` finds needless."""
-        second = None if has_residual else second
-        if first is None and second is None:
+        cotangents = cotangents[:1] if has_residual else cotangents
+        for present in cotangents:
+            if present is not None:
+                break
+        else:
             return padded(ctx, pruning.keep_promise(ctx))
-        if ctx.zero_notes and pruning.got_only_zeros(ctx, (first, second)):
-            return padded(ctx, pruning.pass_zeros_on(ctx, second if first is None else first))
+        if ctx.zero_notes and pruning.got_only_zeros(ctx, cotangents):
+            return padded(ctx, pruning.pass_zeros_on(ctx, present))
         if autocast_enabled():
             with internals.without_autocast():  # the forward pass has already chosen the dtype
-                return apply(ctx, first, second)
+                return apply(ctx, *cotangents)
         op, flags = restore(ctx, ctx.saved_tensors), ctx.needs_input_grad
         wanted = wanted_of(op.needed() if flags.count(True) > 1 else flags)
-        gradients = op.backward(wanted, first, *() if second is None else (second,))
+        gradients = op.backward(wanted, *cotangents)
         if is_grad_enabled():
             pruning.become_feeder(ctx, gradients[0])
         return gradients + padding

@@ -97,7 +97,9 @@ class Op(Generic[Result]):
     def tensors(self) -> tuple[Any, ...]:
         return tuple([getattr(self, name) for name in self.schema.tensor_names])
 
-    def over(self, *tensors: Tensor | None) -> Result:
+    def options(self) -> list[Any]:
+        return [getattr(self, name) for name in self.schema.option_names]
+
+    def over(self, *tensors: Any) -> Result:
         """The same op with the same options, on other tensors."""
-        options = [getattr(self, name) for name in self.schema.option_names]
-        return type(self).call(*tensors, *options)
+        return type(self).call(*tensors, *self.options())

@@ -14,9 +14,10 @@ from torchnnx._remembered import remembered
 from torchnnx._window import Window, window_of_numbers
 
 Size: TypeAlias = Annotated[int, "symbolic under torch.compile"]
-TensorList: TypeAlias = Sequence[Tensor | None]  # only as the last of an op's tensors
+TensorList: TypeAlias = Sequence[Tensor | None]
 
-_TENSORS = {Tensor: "Tensor", Tensor | None: "Tensor?", TensorList: "Tensor?[]"}
+_LISTS = {TensorList: "Tensor?[]", Sequence[Tensor]: "Tensor[]"}  # only as an op's last tensors
+_TENSORS: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", **_LISTS}
 _SCALARS = {int: "int", Size: "SymInt", float: "float", bool: "bool", str: "str"}
 _TYPES: dict[Any, str] = {
     **_TENSORS,
@@ -25,11 +26,12 @@ _TYPES: dict[Any, str] = {
     Window: "SymInt[]",
     tuple[Tensor, Tensor]: "(Tensor, Tensor)",
     list[Tensor]: "Tensor[]",
+    tuple[Tensor, ...]: "Tensor[]",
 }
 
 
 class Schema:
-    """`args` are an op's arguments with a `TensorList` spread out, since autograd looks no deeper.
+    """`args` are an op's arguments with their list spread out, since autograd looks no deeper.
 
     `flat` are those of `torch.ops.torchnnx.<name>`.
     """
@@ -42,7 +44,8 @@ class Schema:
         self.options = slice(-len(self.option_names) or len(fields), None)
         names = enumerate(self.tensor_names)
         self.unsaved = [i for i, name in names if name in op.unsaved or (i == 0 and op.is_linear)]
-        self.list_at = len(self.tensor_names) - 1 if TensorList in fields.values() else None
+        has_list = fields[self.tensor_names[-1]] in _LISTS
+        self.list_at = len(self.tensor_names) - 1 if has_list else None
         self.make: Callable[..., Any] = op
         if self.list_at is not None:
             self.make = lambda *args: op(*self._gathered(args), *args[self.options])

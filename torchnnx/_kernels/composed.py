@@ -5,4 +5,6 @@ from torchnnx._ops.activation.composed import *
 from torchnnx._ops.columns.composed import *
 from torchnnx._ops.convolution.composed import *
 from torchnnx._ops.laplacian.composed import *
+from torchnnx._ops.normalization.composed import *
 from torchnnx._ops.pooling.composed import *
+from torchnnx._ops.resampling.composed import *

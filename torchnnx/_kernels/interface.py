@@ -122,11 +122,45 @@ class Kernels(Protocol):
         summed: int,
         /,
     ) -> None: ...
+    def normalize(
+        self,
+        results: Sequence[Tensor | None],
+        statistics: Tensor,
+        point: Sequence[Tensor | None],
+        cotangent: Tensor | None,
+        direction: Sequence[Tensor | None] | None,
+        layout: Sequence[int],
+        form: str,
+        eps: float,
+        /,
+    ) -> None: ...
+    def resample(
+        self,
+        result: Tensor,
+        x: Tensor,
+        maps: Sequence[tuple[Tensor, Tensor, Tensor, int, int, int]],
+        first_axis: int,
+        fill: float,
+        /,
+    ) -> None: ...
 
 
 class CpuKernels(Kernels, Protocol):
     """The CPU binary."""
 
+    def attend(
+        self,
+        result: Tensor | None,
+        gradients: Sequence[Tensor | None],
+        point: Sequence[Tensor | None],
+        seeds: Tensor | None,
+        cotangent: Tensor | None,
+        direction: Sequence[Tensor | None] | None,
+        scale: float,
+        dropout: float,
+        is_causal: bool,
+        /,
+    ) -> None: ...
     def jet_stack(
         self,
         result: Tensor,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import torchnnx
-from torchnnx.bench import gpu, hessians, host, kernels, shapes, startup, steps
+from torchnnx.bench import families, gpu, hessians, host, kernels, shapes, startup, steps
 from torchnnx.bench.measure import MismatchError, Row, measure
 
 STARTUP = "first gradient after import"
@@ -155,7 +155,7 @@ def _run_shapes(options: argparse.Namespace) -> None:
 
 
 def _run_rows(options: argparse.Namespace) -> None:
-    every_row = kernels.rows() + hessians.rows() + steps.rows(options.compile)
+    every_row = kernels.rows() + families.rows() + hessians.rows() + steps.rows(options.compile)
     named = any(part.upper().startswith(gpu.PREFIX) for part in options.filters)
     if named or options.device != "cpu":
         every_row += gpu.rows()

@@ -101,7 +101,7 @@ def _forward_and_backward(op: Op, inputs: Sequence[Tensor], cotangent: Tensor) -
     return run
 
 
-def _both_passes(ours: Op, stock: Op, *inputs: Tensor) -> Trial:
+def both_passes(ours: Op, stock: Op, *inputs: Tensor) -> Trial:
     cotangent = torch.randn_like(stock(*inputs))
     return Trial(
         _forward_and_backward(ours, inputs, cotangent),
@@ -118,7 +118,7 @@ def pooling(
     shape, *options = case
     x = random(filling(shape, device), device, last, dtype).requires_grad_()
     stock = getattr(F, f"max_pool{len(shape) - 2}d")
-    trial = _both_passes(lambda x: torchnnx.maxpool(x, *options), lambda x: stock(x, *options), x)
+    trial = both_passes(lambda x: torchnnx.maxpool(x, *options), lambda x: stock(x, *options), x)
     trial.bytes_moved = 2 * (x.nbytes + (x.itemsize + 1) * stock(x, *options).numel())
     return trial
 
@@ -164,7 +164,7 @@ def convolution(
             [lambda: [stock_gradient(x, shape, y, *options)]],
         )
     else:
-        trial = _both_passes(
+        trial = both_passes(
             lambda x, weight: torchnnx.conv(x, weight, None, *options, algorithm=algorithm),
             lambda x, weight: stock(x, weight, None, *options),
             x.requires_grad_(),
@@ -195,7 +195,7 @@ def activation(
 def dense(device: torch.device) -> Trial:
     rows = filling((4096, 128), device)
     inputs = [random(shape, device) / 4 for shape in (rows, (128, 128), (128,))]
-    trial = _both_passes(
+    trial = both_passes(
         lambda *inputs: torchnnx.dense(*inputs, activation="tanh"),  # type: ignore[misc]
         lambda *inputs: F.linear(*inputs).tanh(),
         *[tensor.requires_grad_() for tensor in inputs],
@@ -208,7 +208,7 @@ def tiny(name: str, device: torch.device) -> Trial:
     stock = {"maxpool": lambda x: F.max_pool2d(x, 2), "conv": F.conv2d, "leaky_relu": F.leaky_relu}
     shapes = [(1, 1, 4, 4), (1, 1, 3, 3)] if name == "conv" else [(1, 1, 4, 4)]
     inputs = [random(shape, device).requires_grad_() for shape in shapes]
-    trial = _both_passes(getattr(torchnnx, name), stock[name], *inputs)  # type: ignore[arg-type]
+    trial = both_passes(getattr(torchnnx, name), stock[name], *inputs)  # type: ignore[arg-type]
     return with_cudnn_peer(trial, device) if name == "conv" else trial
 
 

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from torchnnx._core.redirection import Redirection
+from torchnnx._spellings import CORRECTED
 
 
 class _Uncompiled:
@@ -33,6 +37,12 @@ class _Uncompiled:
 
 
 uncompiled = _Uncompiled()
+
+
+def called(f: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """`f(x)`, with our ops in place of those whose higher derivatives stock lacks or gets wrong."""
+    with Redirection(CORRECTED):
+        return f(x)
 
 
 def remember_random_state(device: torch.device) -> Callable[[], None]:

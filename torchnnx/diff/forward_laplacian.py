@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchnnx._checks import describe, integer, is_integer
 from torchnnx.diff.checks import check_call, checked_output
-from torchnnx.diff.environment import remember_random_state
+from torchnnx.diff.environment import called, remember_random_state
 from torchnnx.diff.jet import Jet, input_jet, is_ordinary
 from torchnnx.diff.propagation import NeedsRestart, Propagation
 from torchnnx.diff.stacks import is_stack, through_stack
@@ -91,7 +91,7 @@ def _checked(y: Any, x: Tensor) -> Tensor:
 
 
 def _nested(f: Function, variable: Variable, coordinates: list[int]) -> tuple[Tensor, ...]:
-    return _by_autograd(_checked(f(variable.point()), variable.x), variable, coordinates)
+    return _by_autograd(_checked(called(f, variable.point()), variable.x), variable, coordinates)
 
 
 def _by_autograd(y: Tensor, variable: Variable, coordinates: list[int]) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchnnx._checks import describe
 from torchnnx.diff.checks import check_call, check_direction, checked_output
+from torchnnx.diff.environment import called
 from torchnnx.diff.variable import Function, Variable, differentiating
 
 
@@ -19,7 +20,7 @@ def value_and_vjp(f: Function, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     check_call("value_and_vjp", "f", f, x, batched=False)
 
     def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("value_and_vjp", "f", f(variable.point()))
+        y = checked_output("value_and_vjp", "f", called(f, variable.point()))
         check_direction("value_and_vjp", v, "the output of f", y)
         return y, variable.pull(y, v)
 
@@ -36,7 +37,7 @@ def value_and_jvp(f: Function, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     # The transpose of the pullback: unlike forward mode it nests in anything, and it needs no
     # `jvp` of a user's autograd.Function.
     def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("value_and_jvp", "f", f(variable.point()))
+        y = checked_output("value_and_jvp", "f", called(f, variable.point()))
 
         def transpose(cotangent: Variable) -> tuple[Tensor, ...]:
             return (cotangent.pull(variable.pull_for_second_order(y, cotangent.point()), v),)
@@ -56,7 +57,7 @@ def batched_jacobian(f: Function, x: Tensor) -> Tensor:
     check_call("batched_jacobian", "f", f, x, batched=True)
 
     def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("batched_jacobian", "f", f(variable.point()), x.shape[0])
+        y = checked_output("batched_jacobian", "f", called(f, variable.point()), x.shape[0])
         return (variable.jacobian(y),)
 
     return differentiating(x, body)[0]
@@ -70,7 +71,7 @@ def batched_hessian(f: Function, x: Tensor) -> Tensor:
     check_call("batched_hessian", "f", f, x, batched=True)
 
     def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("batched_hessian", "f", f(variable.point()), x.shape[0])
+        y = checked_output("batched_hessian", "f", called(f, variable.point()), x.shape[0])
         return (variable.jacobian(variable.jacobian(y, again=True)),)
 
     return differentiating(x, body)[0]
@@ -90,7 +91,9 @@ def gradient_penalty(critic: Function, x: Tensor, *, target: float = 1.0) -> Ten
         raise ValueError(f"gradient_penalty: target must be finite and at least 0, got {target}")
 
     def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("gradient_penalty", "critic", critic(variable.point()), x.shape[0])
+        y = checked_output(
+            "gradient_penalty", "critic", called(critic, variable.point()), x.shape[0]
+        )
         return (variable.pull(y),)
 
     gradient = differentiating(x, body)[0].to(torch.promote_types(x.dtype, torch.float32))

@@ -17,7 +17,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from torchnnx._core.internals import autograd_context, write_count
+from torchnnx._core.redirection import Redirection
 from torchnnx._ops.laplacian.taylor import taylor
+from torchnnx._spellings import CORRECTED
 from torchnnx.diff import graph
 from torchnnx.diff.jet import DECLINED, Jet, is_ordinary, require
 from torchnnx.diff.rules import COMPUTED, FOLLOWING, IN_PLACE
@@ -81,16 +83,26 @@ class Propagation(TorchFunctionMode):
         self._dependent_nodes = set(self._sources)
         self._constant_nodes: set[Any] = set()
         self._causes: dict[Any, Any] = {}
+        self._called: Any = None
         self._attach(self._input, jet)
 
     def run(self, f: Function) -> tuple[Any, Jet | None]:
         """What `f` returns, and its jet if it still has one."""
+        table = {stock: functools.partial(self._redirected, stock) for stock in CORRECTED}
         try:
-            with self:
+            with self, Redirection(table):
                 y = f(self._input)
             return y, self._jet_of(y) if isinstance(y, Tensor) else None
         finally:
             self._entries.clear()
+
+    def _redirected(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """If our op has no rule for the call, the warning names what the function called."""
+        self._called = function
+        try:
+            return CORRECTED[function](*args, **kwargs)
+        finally:
+            self._called = None
 
     def _jet_of(self, tensor: Tensor) -> Jet | None:
         entry = self._entries.get(id(tensor))
@@ -137,7 +149,7 @@ class Propagation(TorchFunctionMode):
             with contextlib.suppress(*DECLINED):
                 self._follow(function, result, args, kwargs)
         written = args[0] if function is Tensor.__setitem__ else result
-        self._note_cause(function, written, (*args, *kwargs.values()))
+        self._note_cause(self._called or function, written, (*args, *kwargs.values()))
         return result
 
     def _leads_to_input(self, node: Any) -> bool:
@@ -189,7 +201,9 @@ class Propagation(TorchFunctionMode):
                 operands[0] = operands[0].clone()  # the rule may save it
             jet = (COMPUTED.get(function) or IN_PLACE[function])(*operands, **options)
         if not in_place:
-            return self._tensor(jet) if isinstance(jet, Jet) else (*map(self._tensor, jet),)
+            if isinstance(jet, Jet):
+                return self._tensor(jet)
+            return tuple([self._tensor(each) if isinstance(each, Jet) else each for each in jet])
         target = args[0]
         require(jet.shape == target.shape and target.is_floating_point())
         require(jet.channels.device == target.device)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchnnx import activation as ours
 from torchnnx._activation_table import PUBLIC_ROWS, Row
-from torchnnx._checks import check_tensor
-from torchnnx.functional._stand_in import in_autocast_dtype, in_float32_under_autocast, stand_in
+from torchnnx._checks import check_tensor, in_float32_under_autocast
+from torchnnx.functional._stand_in import in_autocast_dtype, stand_in
 
 
 def options(row: Row) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnnx._checks import in_float32_under_autocast
 from torchnnx._window import Padding, Sizes, per_axis
 from torchnnx.columns import col2im, im2col
 from torchnnx.functional._stand_in import (
     check_rank,
-    in_float32_under_autocast,
     per_axis_or_one,
     stand_in,
     typed_as,

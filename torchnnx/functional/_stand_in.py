@@ -2,16 +2,19 @@
 
 import functools
 import re
+import types
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from torchnnx._checks import FLOATS, as_under_autocast
 from torchnnx._core.internals import PLAIN_TYPES, redefines_ops
+from torchnnx._core.redirection import has_redirection, without_redirection
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,6 +40,8 @@ def stand_in(
     """`torchnnx.functional.<name>`: `ours`, unless the call is one that only `stock` can take."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and has_redirection():
+            return without_redirection(function, *args, **kwargs)
         for value in (*args, *kwargs.values()):
             if isinstance(value, Tensor):
                 if stock is not None and not has_kernels(value, dtypes):
@@ -61,6 +66,19 @@ def stand_in(
     return cast(Function, functools.update_wrapper(function, ours))
 
 
+def borrowed(function: Any, **names: Any) -> Any:
+    """A function of torch's with other meanings for some of its global names.
+
+    So its handling of options stays that of the installed release.
+    """
+    scope = {**function.__globals__, **names}
+    del scope["__name__"]  # or Dynamo would look the names up in that module
+    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+    copy.__kwdefaults__, copy.__doc__ = function.__kwdefaults__, function.__doc__
+    copy.__annotations__ = function.__annotations__
+    return copy
+
+
 def typed_as(stock: Function, ours: Any) -> Function:
     """For a function that a factory made, whose signature type checkers could not see."""
     return ours
@@ -77,15 +95,6 @@ def check_rank(function: str, name: str, tensor: Any, *ranks: int) -> None:
             f"{function}: {name} has shape {tuple(tensor.shape)}; "
             f"expected {' or '.join(map(str, ranks))} axes"
         )
-
-
-def in_float32_under_autocast(tensor: Any, *device_types: str) -> Any:
-    """For the ops that stock's autocast runs in float32 on these devices."""
-    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.float16, torch.bfloat16):
-        return tensor
-    device_type = tensor.device.type
-    casts = device_type in device_types and torch.is_autocast_enabled(device_type)
-    return tensor.float() if casts else tensor
 
 
 def in_autocast_dtype(tensor: Any) -> Any:

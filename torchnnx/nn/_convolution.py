@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchnnx import functional
 from torchnnx._checks import choice
 from torchnnx.functional._convolution import CONV, CONV_TRANSPOSE
 from torchnnx.nn._drop_in import as_stock_method
@@ -45,7 +45,9 @@ class _Conv(Convolution):
         else:
             padding = self.padding
             if self.padding_mode != "zeros":
-                input = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
+                input = functional.pad(
+                    input, self._reversed_padding_repeated_twice, self.padding_mode
+                )
                 padding = 0
             conv = self._function(CONV)
             return conv(input, weight, bias, self.stride, padding, self.dilation, self.groups)

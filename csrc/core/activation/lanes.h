@@ -32,6 +32,10 @@ struct Lanes {
     else
       return ::fma(a, b, c);
   }
+  template <class Function>
+  static TORCHNNX_INLINE V by_lane(V x, Function function) {
+    return function(x);
+  }
   // `usual` where |x| <= limit, and rare(x) elsewhere.
   template <class Rare>
   static TORCHNNX_INLINE V unless_beyond(V x, Scalar limit, V usual, Rare rare) {
@@ -89,6 +93,24 @@ TORCHNNX_INLINE V at_least(V x, V low) {
 template <class V>
 TORCHNNX_INLINE V at_most(V x, V high) {
   return high < x ? high : x;
+}
+
+template <class V>
+TORCHNNX_INLINE V square_root(V x) {
+  return Lanes<V>::by_lane(x, [](Scalar<V> lane) { return sqrt(lane); });
+}
+template <class V>
+TORCHNNX_INLINE V logarithm(V x) {
+  return Lanes<V>::by_lane(x, [](Scalar<V> lane) { return log(lane); });
+}
+
+// A normal power of two that brings a positive x close to 1.
+template <class V>
+TORCHNNX_INLINE V inverse_power_of_two(V x) {
+  constexpr double kLimit = is_single<V> ? 0x1p126 : 0x1p1022;
+  const Bits<V> bits = bit_cast<Bits<V>>(at_most(at_least(x, all<V>(1 / kLimit)), all<V>(kLimit)));
+  const Bits<V> one = bit_cast<Bits<V>>(all<V>(1));
+  return bit_cast<V>(one + one - (bits >> kFractionBits<V> << kFractionBits<V>));
 }
 
 // a * b - product exactly, where `product` is a * b rounded.

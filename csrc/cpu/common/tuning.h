@@ -158,4 +158,33 @@ constexpr int64_t kPanelElements = 4096, kWidestPanel = 64;
 constexpr int64_t kSlabRows = 768, kMostSlabs = 64, kMostSlabBytes = 16 * MiB;
 }  // namespace laplacian
 
+// Order: all but the last two.
+namespace normalization {
+constexpr int64_t kLongRepeat = 64;  // columns to a parameter, from which lanes share one
+constexpr int64_t kRun = 1024, kChunkRows = 8;  // the terms of an innermost sum
+constexpr int64_t kTileElements = 4096, kTileColumns = 512;
+constexpr int64_t kFewColumns = 64, kFoldedRows = 16;
+constexpr int64_t kPartElements = 65536, kLeastPartRows = 256;
+constexpr int64_t kMostSlabs = 64, kLeastSlabRows = 4;
+constexpr int64_t kElementsAhead = 1024;
+constexpr double kCyclesPerElement = 1;
+}  // namespace normalization
+
+// Order: all of these.
+namespace attention {
+constexpr int64_t kStrip = 64;    // queries whose scores are held at once
+constexpr int64_t kBlock = 128;   // the rows of a product, and the terms to its chains
+constexpr int64_t kSumKeys = 32;  // the terms of a softmax's innermost sums
+constexpr int64_t kStripsPerTask = 4, kMostTasks = 16;  // for one matrix
+}  // namespace attention
+
+namespace resampling {
+constexpr int64_t kChain = 64;           // Order: taps that are added one after another
+constexpr int64_t kLineElements = 4096;  // of the part of a line that is held at once
+constexpr int64_t kLeastOutputs = 16;    // to such a part
+constexpr int64_t kMostlyPlain =
+    3;  // copied outputs to each listed one, from which lines stay apart
+constexpr int64_t kTaskElements = 16384;
+}  // namespace resampling
+
 }  // namespace torchnnx::tuning

@@ -16,7 +16,9 @@ from torchnnx._ops.activation import composed as activation
 from torchnnx._ops.columns import composed as columns
 from torchnnx._ops.convolution import composed as convolution
 from torchnnx._ops.laplacian import composed as laplacian
+from torchnnx._ops.normalization import composed as normalization
 from torchnnx._ops.pooling import composed as pooling
+from torchnnx._ops.resampling import composed as resampling
 from torchnnx._window import Axis, window_of
 
 Make = Callable[..., Tensor]  # a new tensor of this shape
@@ -60,6 +62,27 @@ def _laplacian(kernels: Kernels, make: Make) -> Iterator[Tensor]:
     yield from (result, gradient)
 
 
+def _normalization(kernels: Kernels, make: Make) -> Iterator[Tensor]:
+    """Each group has as many elements of 2 as of -2, and a power of two of them."""
+    for layout in ((4, 1, 64, 64, 1), (1, 4, 64, 1, 1)):
+        y, dx, cotangent, x = (make(4, 64) for _ in range(4))
+        x.fill_(2)[::2].neg_()
+        x[:, ::2].neg_()
+        weight, dw, db = (make(64).float() for _ in range(3))
+        statistics = make(6, layout[0], 64 // layout[3]).float()
+        point, options = (x, weight, weight), (None, layout, "standardize", 0.0)
+        kernels.normalize((y, None, None, None), statistics, point, None, *options)
+        kernels.normalize((None, dx, dw, db), statistics, point, cotangent, *options)
+        yield from (y, dx, dw, db)
+
+
+def _resampling(kernels: Kernels, make: Make) -> Iterator[Tensor]:
+    x = make(2, 5, 8)
+    sources, starts = (make(8) + 2).long(), torch.arange(0, 10, 2, device=x.device)
+    kernels.resample(y := make(2, 7, 8), x, [(starts, sources, make(8).float(), 2, 3, 1)], 1, 0.0)
+    yield y
+
+
 def _pooling(kernels: Kernels, make: Make) -> Iterator[Tensor]:
     x, dx, y, means = make(2, 3, 8, 8), make(2, 3, 8, 8), make(2, 3, 4, 4), make(2, 3, 4, 4)
     kernels.maxpool(y, winners := torch.zeros_like(y, dtype=torch.uint8), x, _HALVING)
@@ -74,7 +97,9 @@ FAMILIES: dict[str, tuple[Case, ModuleType]] = {
     "columns": (_columns, columns),
     "convolution": (_convolution, convolution),
     "laplacian": (_laplacian, laplacian),
+    "normalization": (_normalization, normalization),
     "pooling": (_pooling, pooling),
+    "resampling": (_resampling, resampling),
 }
 
 

@@ -1,6 +1,13 @@
 """How each op carries a jet forward. Importing the modules fills the tables."""
 
-from torchnnx.diff.rules import activations, arithmetic, products, reductions, structure
+from torchnnx.diff.rules import (
+    activations,
+    arithmetic,
+    normalization,
+    products,
+    reductions,
+    structure,
+)
 from torchnnx.diff.rules.table import COMPUTED, FOLLOWING, IN_PLACE
 
 __all__ = [
@@ -9,6 +16,7 @@ __all__ = [
     "IN_PLACE",
     "activations",
     "arithmetic",
+    "normalization",
     "products",
     "reductions",
     "structure",

@@ -1,4 +1,4 @@
-"""Nonlinear reductions and normalizations, put together from the other rules."""
+"""Nonlinear reductions, put together from the other rules."""
 
 import functools
 from collections.abc import Sequence
@@ -21,10 +21,6 @@ def _axes(jet: Jet, dim: Any) -> list[int]:
 
 def _sum(jet: Jet, axes: list[int]) -> Jet:
     return jet.holding(jet.channels.sum(axes, keepdim=True))
-
-
-def _mean(jet: Jet, axes: list[int]) -> Jet:
-    return jet.holding(jet.channels.mean(axes, keepdim=True))
 
 
 def _reduced(jet: Jet, axes: list[int], keepdim: bool) -> Jet:
@@ -53,53 +49,13 @@ def _prod(input: Jet, dim: int, keepdim: bool = False) -> Jet:
 
 
 @computes("logsumexp")
-def _logsumexp(input: Jet, dim: Any, keepdim: bool = False) -> Jet:
+def logsumexp(input: Jet, dim: Any, keepdim: bool = False) -> Jet:
     axes = _axes(input, dim)
     largest = input.channels[0].detach().amax(axes, keepdim=True).nan_to_num(0, 0, 0)
     total = _sum(pointwise(torch.exp, subtract(input, largest)), axes)
     return _reduced(add(pointwise(torch.log, total), largest), axes, keepdim)
 
 
-def _below_largest(input: Jet, axis: int) -> Jet:
-    return subtract(input, input.channels[0].detach().amax(axis, keepdim=True))
-
-
-@computes("softmax")
-def _softmax(input: Jet, dim: int, *, _stacklevel: int = 3) -> Jet:
-    axis = input.other_axis(dim)
-    weights = pointwise(torch.exp, _below_largest(input, axis))
-    return divide(weights, _sum(weights, [axis]))
-
-
-@computes("log_softmax")
-def _log_softmax(input: Jet, dim: int, *, _stacklevel: int = 3) -> Jet:
-    shifted = _below_largest(input, input.other_axis(dim))
-    return subtract(shifted, _logsumexp(shifted, dim, keepdim=True))
-
-
-@computes(functional.layer_norm)
-def _layer_norm(
-    input: Jet,
-    normalized_shape: Sequence[int],
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-) -> Jet:
-    axes = _axes(input, range(-len(normalized_shape), 0))
-    require(input.shape[axes[0] :] == tuple(normalized_shape))
-    centred = subtract(input, _mean(input, axes))
-    scale = pointwise(lambda variance: (variance + eps).rsqrt(), _mean(square(centred), axes))
-    result = multiply(centred, scale)
-    result = result if weight is None else multiply(result, weight)
-    return result if bias is None else add(result, bias)
-
-
 @computes(functional.normalize)
 def _normalize(input: Jet, p: float = 2, dim: int = 1, eps: float = 1e-12) -> Jet:
     return divide(input, pointwise(torch.clamp_min, _norm(input, p, dim, keepdim=True), eps))
-
-
-@computes(functional.batch_norm)
-def _batch_norm(input: Jet, *statistics: Any, training: bool, **options: Any) -> Jet:
-    require(not training)
-    return pointwise(lambda x: functional.batch_norm(x, *statistics, **options), input)

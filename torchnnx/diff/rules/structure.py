@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from torchnnx._core.internals import unsafe_view
+from torchnnx._ops.pooling.mean import MeanPoolWithAnchor, meanpool
+from torchnnx._ops.resampling.resample import Resample, resample
+from torchnnx._ops.resampling.taps import PADDINGS
 from torchnnx.diff.jet import Jet, channels_of, leader, require, with_rank
-from torchnnx.diff.rules.table import FOLLOWING, IN_PLACE, computes, follows
+from torchnnx.diff.rules.table import FOLLOWING, IN_PLACE, computes, computes_ours, follows
 
 Op = Callable[..., Any]
 
@@ -80,6 +83,29 @@ def _fill(input: Jet, value: float) -> Jet:
     return input.holding(
         torch.cat([torch.full_like(channels[:1], value), torch.zeros_like(channels[1:])])
     )
+
+
+@computes_ours(Resample)
+def _resample(op: Any) -> Jet:
+    jet, plan = op.x, op.plan._replace(channels_last=False)
+    for i, (size, resized, low) in enumerate(
+        zip(plan.inputs, plan.outputs, plan.lows, strict=True)
+    ):
+        if plan.mode not in PADDINGS or size != resized or low != 0:
+            jet.other_axis(i - len(plan.inputs))
+    channels = resample(jet.channels, None, plan.linear_part(plan.transposed))
+    if plan.value != 0:  # which only the value gets
+        channels = torch.cat([resample(jet.channels[:1], None, plan), channels[1:]])
+    return jet.holding(channels)
+
+
+@computes_ours(MeanPoolWithAnchor)
+def _meanpool(op: Any) -> tuple[Jet, Tensor]:
+    jet, geometry = op.x, op.geometry._replace(channels_last=False)
+    jet.require_rows_apart(jet.axis + jet.ndim < 2)
+    channels = meanpool(jet.channels.flatten(0, 1), geometry, op.count)
+    anchor = channels.new_empty(*jet.shape[:2], 0)
+    return jet.holding(channels.unflatten(0, jet.channels.shape[:2])), anchor
 
 
 @computes("cumsum")

@@ -1,0 +1,46 @@
+"""Attention's value and plain backward on stock's fused kernels, for a GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from torchnnx._core.internals import attention_backend
+from torchnnx._ops.attention.blocks import Weighting
+from torchnnx._ops.by_autograd import Row, by_autograd
+
+
+def _arguments(weighting: Weighting, point: Sequence[Any]) -> dict[str, Any]:
+    query, key, value, mask = point
+    return {
+        **{"query": query, "key": key, "value": value, "attn_mask": mask},
+        **{"is_causal": weighting.is_causal, "scale": weighting.scale},
+        "enable_gqa": query.shape[1] != key.shape[1],
+    }
+
+
+def takes(results: Row, point: Sequence[Any], weighting: Weighting) -> bool:
+    """Stock's dropout cannot be drawn again for the higher orders."""
+    query, key, value, mask = point
+    if weighting.dropout > 0 or query.ndim != 4 or not weighting.scale > 0:
+        return False
+    if key.shape[:2] != value.shape[:2] or key.shape[0] != query.shape[0]:
+        return False
+    if mask is not None and (weighting.is_causal or results[-1] is not None):
+        return False
+    if mask is not None and mask.dtype != query.dtype:
+        return False
+    detached = [None if each is None else each.detach() for each in point]
+    return attention_backend(**_arguments(weighting, detached)) > 0
+
+
+def fill_parts(results: Row, point: Row, cotangent: Tensor | None, weighting: Weighting) -> None:
+    def formula(*point_and_constant: Any) -> Tensor:
+        return scaled_dot_product_attention(**_arguments(weighting, point_and_constant[:-1]))
+
+    parts = [each is not None for each in results]
+    found: Any = by_autograd(formula, point, None, cotangent, [], parts)
+    for result, part in zip(results, found, strict=True):
+        if result is not None:
+            result.copy_(part)

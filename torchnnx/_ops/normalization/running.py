@@ -1,0 +1,58 @@
+"""The update of running statistics.
+
+It is an op of its own because `torch.func` refuses torch's in-place ops on a module's buffers.
+"""
+
+import torch
+from torch import Tensor
+
+from torchnnx._core import internals
+from torchnnx._core.batching import mapped_first
+from torchnnx._core.dispatcher import LIBRARY
+from torchnnx._core.gate import DISPATCH, way
+from torchnnx._ops.activation.channels import channel_sum
+from torchnnx._ops.normalization.composed import MOMENTS
+from torchnnx._ops.taps import widened
+
+
+def _blend(running: Tensor, value: Tensor, momentum: float) -> None:
+    running.copy_(widened(running) * (1 - momentum) + value * momentum)
+
+
+def _batched(running: Tensor, value: Tensor, momentum: float) -> None:
+    level, size = internals.innermost_vmap()
+    running, running_dim = internals.unwrap_batched(running, level)
+    value, dim = internals.unwrap_batched(value, level)
+    if running_dim is None and dim is not None:
+        raise RuntimeError(
+            "torchnnx: vmap maps a norm's input, but not the running statistics that it updates; "
+            "map those too, call eval(), or use track_running_stats=False"
+        )
+    with internals.below_vmap():
+        if running_dim is not None:
+            running, value = running.movedim(running_dim, 0), mapped_first(value, dim, size)
+        torch.ops.torchnnx.blend(running, value, momentum)
+
+
+LIBRARY.define(
+    "blend(Tensor(a!) running, Tensor value, float momentum) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+for _key, _kernel in {
+    "CompositeExplicitAutograd": _blend,
+    "Functionalize": _blend,
+    "FuncTorchBatched": _batched,
+}.items():
+    LIBRARY.impl("blend", internals.hidden_from_dynamo(_kernel), _key)
+torch.library.register_fake("torchnnx::blend", lambda *_: None, lib=LIBRARY)
+
+
+def update(
+    running_mean: Tensor, running_var: Tensor, statistics: Tensor, momentum: float, count: int
+) -> None:
+    """Each group of `statistics` has `count` elements, and each block weighs the same."""
+    is_plain = way((running_mean, running_var, statistics)) is not DISPATCH
+    blend, blocks = _blend if is_plain else torch.ops.torchnnx.blend, statistics.shape[1]
+    mean, variance = statistics[MOMENTS].unbind()
+    blend(running_mean, channel_sum(mean, 1) / blocks, momentum)
+    blend(running_var, channel_sum(variance, 1) * (count / (count - 1) / blocks), momentum)

@@ -1,0 +1,1 @@
+"""Interpolation, padding and adaptive means: a sparse linear map along each axis."""

@@ -1,0 +1,57 @@
+"""Attention with stock's signatures."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchnnx._checks import FLOATS
+from torchnnx.functional._convolution import linear
+from torchnnx.functional._normalization import softmax
+from torchnnx.functional._stand_in import borrowed, stand_in, typed_as
+from torchnnx.scaled_attention import attention
+
+_WITH_MASKS = (*FLOATS, torch.bool)
+
+
+def _scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Its namesake in `torch.nn.functional`, computed by `torchnnx.attention`."""
+    operands = query, key, value, attn_mask
+    return attention(*operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+scaled_dot_product_attention = stand_in(
+    "scaled_dot_product_attention",
+    _scaled_dot_product_attention,
+    F.scaled_dot_product_attention,
+    _WITH_MASKS,
+)
+
+_OURS = {
+    "linear": linear,
+    "softmax": softmax,
+    "scaled_dot_product_attention": scaled_dot_product_attention,
+    "has_torch_function": lambda _: False,  # a mode is to see the ops inside
+}
+_OURS |= {
+    name: borrowed(getattr(F, name), **_OURS)
+    for name in ("_in_projection", "_in_projection_packed")
+}
+multi_head_attention_forward = typed_as(
+    F.multi_head_attention_forward,
+    stand_in(
+        "multi_head_attention_forward",
+        borrowed(F.multi_head_attention_forward, **_OURS),
+        F.multi_head_attention_forward,
+        _WITH_MASKS,
+    ),
+)

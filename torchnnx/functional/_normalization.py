@@ -1,0 +1,94 @@
+"""The norms and softmax with stock's signatures."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchnnx import normalization
+from torchnnx.functional._stand_in import stand_in, typed_as
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Its namesake in `torch.nn.functional`, computed by `torchnnx.layer_norm`."""
+    return normalization.layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+def _rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """Its namesake in `torch.nn.functional`, computed by `torchnnx.rms_norm`."""
+    return normalization.rms_norm(input, normalized_shape, weight, eps)
+
+
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Its namesake in `torch.nn.functional`, computed by `torchnnx.group_norm`."""
+    return normalization.group_norm(input, num_groups, weight, bias, eps)
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Its namesake in `torch.nn.functional`, computed by `torchnnx.batch_norm`."""
+    operands = input, running_mean, running_var, weight, bias
+    return normalization.batch_norm(*operands, training, momentum, eps)
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Its namesake in `torch.nn.functional`, computed by `torchnnx.instance_norm`."""
+    operands = input, running_mean, running_var, weight, bias
+    return normalization.instance_norm(*operands, use_input_stats, momentum, eps)
+
+
+def _along_an_axis(name: str) -> Callable[..., Tensor]:
+    ours = getattr(normalization, name)
+
+    def softmax(
+        input: Tensor, dim: Any = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Its namesake in `torch.nn.functional`, computed by that in `torchnnx`."""
+        return ours(input, dim) if dtype is None else ours(input.to(dtype), dim).to(dtype)
+
+    return stand_in(name, softmax, getattr(F, name))
+
+
+layer_norm = stand_in("layer_norm", _layer_norm, F.layer_norm)
+rms_norm = stand_in("rms_norm", _rms_norm, F.rms_norm)
+group_norm = stand_in("group_norm", _group_norm, F.group_norm)
+batch_norm = stand_in("batch_norm", _batch_norm, F.batch_norm)
+instance_norm = stand_in("instance_norm", _instance_norm, F.instance_norm)
+softmax = typed_as(F.softmax, _along_an_axis("softmax"))
+log_softmax = typed_as(F.log_softmax, _along_an_axis("log_softmax"))
