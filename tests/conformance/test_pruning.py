@@ -1,6 +1,7 @@
 """A backward pass runs no kernel for a gradient that is unwanted or known to be zero."""
 
 import collections
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,6 +82,16 @@ def test_gradients_that_nobody_asked_for_are_not_computed(launches):
         assert launches() == expected
         loss.backward(inputs=asked, retain_graph=True)
         assert launches() == expected
+
+
+def test_a_pass_that_wants_most_parameters_still_gives_only_those(launches):
+    layers = [torch.nn.Conv2d(2, 2, 3, padding=1) for _ in range(30)]
+    stock, images = torch.nn.Sequential(*layers).double(), make_images(256)
+    model = torchnnx.convert(copy.deepcopy(stock))
+    for each in (model, stock):
+        each(images).square().sum().backward(inputs=[each[0].bias, *each[20:].parameters()])
+    assert launches()[2] <= 10 + 4  # the filter gradients stop at the next sampled parameter
+    torch.testing.assert_close(*[[p.grad for p in each.parameters()] for each in (model, stock)])
 
 
 def test_tiny_gradients_that_nobody_asked_for_reach_no_leaf():

@@ -28,6 +28,7 @@ Edge = tuple[Any, int]  # a graph node, and which of its outputs
 
 _STREAMED_BYTES = 8 << 20
 _FEW_ZEROS = 1 << 12
+_SAMPLED = 8  # so many parameters are asked about at first, and then one in so many
 
 
 class _Note(NamedTuple):
@@ -66,20 +67,35 @@ class _Leaves:
     """Asked about a leaf that `grad` wants, torch raises, which takes longer than a small kernel.
 
     Programs repeat themselves, so after one such answer small calls stop asking and compute every
-    gradient, until another call hears of a leaf that is not wanted. Only the time depends on it.
+    gradient, until another call hears of a leaf that is not wanted. And while a pass has wanted
+    every parameter so far, only a sample of the rest is asked about. Only the time depends on it.
     """
 
     were_wanted = False
+    counted_pass, wanted_parameters = -1, 0.0  # which is -inf after one that is not wanted
+
+
+def _is_taken_for_wanted() -> bool:
+    """For the next parameter of this pass."""
+    if _Leaves.counted_pass != (current := internals.current_pass()):
+        _Leaves.counted_pass, _Leaves.wanted_parameters = current, 0
+    count = _Leaves.wanted_parameters = _Leaves.wanted_parameters + 1
+    return count > _SAMPLED and count % _SAMPLED != 0 and not torch.is_anomaly_enabled()
 
 
 def _is_followed(edge: Edge) -> bool:
+    node, is_leaf = edge[0], type(edge[0]) is internals.LeafNode
+    is_parameter = is_leaf and type(node.variable) is torch.nn.Parameter
+    if is_parameter and _is_taken_for_wanted():
+        return True
     try:
-        followed = internals.will_execute(edge[0])
+        followed = internals.will_execute(node)
     except RuntimeError:
         _Leaves.were_wanted = True
         return True
-    if not followed and type(edge[0]) is internals.LeafNode:
+    if is_leaf and not followed:
         _Leaves.were_wanted = False
+        _Leaves.wanted_parameters -= math.inf if is_parameter else 0
     return followed
 
 

@@ -1,6 +1,7 @@
 // The three members of the family, stated as correlations and a filter gradient.
 #include <utility>
 
+#include "cpu/common/product.h"
 #include "cpu/common/thin.h"
 #include "cpu/convolution/filter_grad.h"
 #include "cpu/convolution/scatter.h"
@@ -117,8 +118,18 @@ void conv_filter_grad(const Context& context, const Convolution& convolution, co
           ? ran_thin(context, convolution, outputs.transposed(), inputs, {}, result)
           : ran_thin(context, convolution, inputs.transposed(), outputs, {}, result.transposed()))
     return;
-  (x.dtype == DType::float64 ? filter_gradient_best<double>
-                             : filter_gradient_best<float>)(context, convolution, x, y, weight);
+  const auto best =
+      x.dtype == DType::float64 ? filter_gradient_best<double> : filter_gradient_best<float>;
+  const bool inputs_fill_a_panel =
+      result.columns >= most_columns(Form::scalar_by_vector) * kLanes<float>;
+  // With a dense layer's inputs in the lanes, its sums are stored without a transposition.
+  if (convolution.window.rank == 0 && convolution.groups == 1 && inputs_fill_a_panel) {
+    View transposed = weight;
+    std::swap(transposed.size[0], transposed.size[1]);
+    std::swap(transposed.stride[0], transposed.stride[1]);
+    return best(context, convolution, y, x, transposed);
+  }
+  best(context, convolution, x, y, weight);
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution
