@@ -12,7 +12,13 @@ from torchnnx._ops.convolution import matmul
 TESTS = Path(__file__).parent
 
 # These folders are collected only in the runs that have what they need, or when they are named.
-NEEDS = {"gpu": {"gpu"}, "emulator": {"emulated"}, "cuda": {"emulated", "gpu"}, "cuda_build": ()}
+NEEDS = {
+    "gpu": {"gpu"},
+    "emulator": {"emulated"},
+    "cuda": {"emulated", "gpu"},
+    "cuda_build": (),
+    "tools": (),
+}
 
 
 def pytest_addoption(parser):

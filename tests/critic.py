@@ -36,20 +36,28 @@ def scores_and_penalty(critic, images):
     return scores, (slopes.flatten(1).norm(dim=1) - 1).square().mean()
 
 
-def train(critic, images):
+def train(critic, images, penalized=True):
     optimizer = torch.optim.SGD(critic.parameters(), lr=0.1)
     for _ in range(3):
         optimizer.zero_grad()
-        scores, penalty = scores_and_penalty(critic, images)
+        scores, penalty = scores_and_penalty(critic, images) if penalized else (critic(images), 0)
         (scores.sin().mean() + penalty).backward()
         optimizer.step()
     return [parameter.detach() for parameter in critic.parameters()]
 
 
 if __name__ == "__main__":
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
     folder, rank = sys.argv[1], int(sys.argv[2])
     timeout = datetime.timedelta(minutes=5)
     distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
-    critic = nn.parallel.DistributedDataParallel(torchnnx.convert(make_critic()))
-    torch.save(train(critic, make_images().chunk(2)[rank]), f"{folder}/{rank}.pt")
+    images, results = make_images().chunk(2)[rank], []
+    for switch in (torchnnx.convert, torchnnx.accelerate):
+        results.append(train(nn.parallel.DistributedDataParallel(switch(make_critic())), images))
+    # FSDP has no second derivative of its own, so its loss has no penalty.
+    sharded = fully_shard(torchnnx.accelerate(make_critic()), mesh=init_device_mesh("cpu", (2,)))
+    results.append([each.full_tensor() for each in train(sharded, images, penalized=False)])
+    torch.save(results, f"{folder}/{rank}.pt")
     distributed.destroy_process_group()

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from torchnnx import functional, nn
 from torchnnx._kernels.backend import build_info
 from torchnnx._version import __version__
+from torchnnx.acceleration import accelerated
 from torchnnx.activation import FUNCTIONS as _ACTIVATIONS
 from torchnnx.activation import bias_act
+from torchnnx.call_coverage import Coverage, coverage
 from torchnnx.columns import col2im, im2col
-from torchnnx.conversion import convert, revert
+from torchnnx.conversion import accelerate, convert, revert
 from torchnnx.convolution import conv, conv_data_grad, conv_filter_grad, conv_transpose
 from torchnnx.diff import (
     Laplacian,
@@ -35,9 +37,12 @@ from torchnnx.resampling import adaptive_meanpool, interpolate, pad
 from torchnnx.scaled_attention import attention
 
 __all__ = [
+    "Coverage",
     "Laplacian",
     "LaplacianFallbackWarning",
     "__version__",
+    "accelerate",
+    "accelerated",
     "adaptive_meanpool",
     "attention",
     "batch_norm",
@@ -51,6 +56,7 @@ __all__ = [
     "conv_filter_grad",
     "conv_transpose",
     "convert",
+    "coverage",
     "dense",
     "functional",
     "gradient_penalty",

@@ -23,7 +23,9 @@ Activation = str | Callable[[Tensor], Tensor] | None
 
 
 @remembered(tensors=1)
-def _checked(x: Tensor, name: str, values: Sequence[Any], function: str) -> tuple[Spec, bool]:
+def checked_activation(
+    x: Tensor, name: str, values: Sequence[Any], function: str
+) -> tuple[Spec, bool]:
     """The activation, and whether its derivatives had better read signs than x."""
     row = ROWS[name]
     check_tensor(function, "x", x, FLOATS if row.integers is None else FLOATS + INTEGERS)
@@ -44,7 +46,10 @@ def activate(
     name: str, x: Tensor, values: Sequence[Any] = (), inplace: bool = False, function: str = ""
 ) -> Tensor:
     """Applies the row `name` with its parameters in order. Errors name `function`, or the row."""
-    (spec, by_signs), bounds = _checked(x, name, values, function or name), ROWS[name].integers
+    (spec, by_signs), bounds = (
+        checked_activation(x, name, values, function or name),
+        ROWS[name].integers,
+    )
     inplace = inplace is not False and flag(function or name, "inplace", inplace)
     if bounds is not None and x.dtype in INTEGERS:
         return x.clamp_(*bounds) if inplace else x.clamp(*bounds)
@@ -94,12 +99,17 @@ def _axis(function: str, x: Tensor, dim: int) -> int:
     return dim % x.ndim
 
 
-def glu(x: Tensor, dim: int = -1) -> Tensor:
-    """a * sigmoid(b), where a and b are the two halves of `x` along `dim`."""
+def halved_axis(x: Tensor, dim: int) -> int:
     check_tensor("glu", "x", x)
     dim = _axis("glu", x, dim)
     if x.shape[dim] % 2 != 0:
         raise ValueError(f"glu: x has size {x.shape[dim]} along dim {dim}; expected an even size")
+    return dim
+
+
+def glu(x: Tensor, dim: int = -1) -> Tensor:
+    """a * sigmoid(b), where a and b are the two halves of `x` along `dim`."""
+    dim = halved_axis(x, dim)
     # The backward of a split joins the halves, where that of two slices would pad each and add.
     gain, gate = x.split_with_sizes([x.shape[dim] // 2] * 2, dim)
     return at(gate, Formula("sigmoid")).along((gain,))
@@ -115,6 +125,14 @@ def _random_slopes(x: Tensor, lower: float, upper: float) -> Tensor:
     return torch.cat((draws.new_ones(1), draws))[negative.cumsum(0) * negative].to(x.dtype)
 
 
+def slope_bounds(x: Tensor, lower: float, upper: float) -> tuple[float, float]:
+    check_tensor("rrelu", "x", x)
+    lower, upper = number("rrelu", "lower", lower), number("rrelu", "upper", upper)
+    if not -torch.inf < lower <= upper < torch.inf:
+        raise ValueError(f"rrelu: got {lower=}, {upper=}; expected finite lower <= upper")
+    return lower, upper
+
+
 def rrelu(
     x: Tensor,
     lower: float = 1 / 8,
@@ -124,10 +142,7 @@ def rrelu(
     inplace: bool = False,
 ) -> Tensor:
     """`leaky_relu` with slopes drawn from [lower, upper] in training, and their mean otherwise."""
-    check_tensor("rrelu", "x", x)
-    lower, upper = number("rrelu", "lower", lower), number("rrelu", "upper", upper)
-    if not -torch.inf < lower <= upper < torch.inf:
-        raise ValueError(f"rrelu: got {lower=}, {upper=}; expected finite lower <= upper")
+    lower, upper = slope_bounds(x, lower, upper)
     inplace = flag("rrelu", "inplace", inplace)
     if not flag("rrelu", "training", training):
         x = x if inplace else x.contiguous()  # stock's result is contiguous in both modes

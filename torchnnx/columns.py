@@ -9,7 +9,18 @@ from torchnnx._checks import check_tensor, sequence_length
 from torchnnx._ops.columns import patches as ops
 from torchnnx._pooled_axes import as_batch, pooled_rank
 from torchnnx._results import reshaped
-from torchnnx._window import Padding, Sizes, check_column_count, make_window, per_axis
+from torchnnx._window import Padding, Sizes, Window, check_column_count, make_window, per_axis
+
+
+def im2col_window(
+    x: Tensor, kernel_size: Sizes, stride: Sizes, padding: Padding, dilation: Sizes
+) -> Window:
+    function = "im2col"
+    check_tensor(function, "x", x)
+    rank = pooled_rank(function, x, kernel_size)
+    window = make_window(function, x.shape[-rank:], kernel_size, stride, padding, dilation)
+    check_column_count(function, window)
+    return window
 
 
 def im2col(
@@ -20,11 +31,8 @@ def im2col(
     An int `kernel_size` slides over every axis after the first two. A sequence slides over that
     many trailing axes; the axis before them holds the channels, and any others are kept.
     """
-    function = "im2col"
-    check_tensor(function, "x", x)
-    rank = pooled_rank(function, x, kernel_size)
-    window = make_window(function, x.shape[-rank:], kernel_size, stride, padding, dilation)
-    check_column_count(function, window)
+    window = im2col_window(x, kernel_size, stride, padding, dilation)
+    rank = len(window.kernel)
     if x.ndim == rank + 2:
         return ops.im2col(x, window)
     columns = ops.im2col(as_batch(x, rank), window)
@@ -50,18 +58,14 @@ def _image_rank(function: str, windows: int, output_size: Any, *options: Any) ->
     return 1
 
 
-def col2im(
+def col2im_window(
     columns: Tensor,
     output_size: Sizes,
     kernel_size: Sizes,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """The transpose of `im2col`, as `F.fold`: adds each column into its window of an image.
-
-    `columns` is (..., C * prod(kernel), windows) and the result is (..., C, *output_size).
-    """
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+) -> Window:
     function = "col2im"
     check_tensor(function, "columns", columns)
     shape = columns.shape
@@ -79,6 +83,23 @@ def col2im(
             f"{function}: columns has shape {tuple(shape)}; for output_size {output_size} and "
             f"kernel_size {kernel_size} expected (..., a multiple of {taps}, {windows})"
         )
+    return window
+
+
+def col2im(
+    columns: Tensor,
+    output_size: Sizes,
+    kernel_size: Sizes,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `im2col`, as `F.fold`: adds each column into its window of an image.
+
+    `columns` is (..., C * prod(kernel), windows) and the result is (..., C, *output_size).
+    """
+    window = col2im_window(columns, output_size, kernel_size, stride, padding, dilation)
+    shape = columns.shape
     if len(shape) == 3:
         return ops.col2im(columns, window)
     x = ops.col2im(as_batch(columns, 1), window)

@@ -1,4 +1,4 @@
-"""Switching a whole model to our modules, and back."""
+"""Switching a whole model to our ops, and back."""
 
 from typing import TypeVar
 
@@ -7,6 +7,8 @@ from torch.nn.utils import parametrize
 
 from torchnnx import nn
 from torchnnx._checks import choice, describe
+from torchnnx._core.internals import MODULE_CALL
+from torchnnx.acceleration import AcceleratedCall
 from torchnnx.convolution import ALGORITHMS
 from torchnnx.nn._convolution import Convolution
 
@@ -52,9 +54,27 @@ def convert(model: Model, *, algorithm: str = "auto") -> Model:
     return model
 
 
+def accelerate(model: Model, *, algorithm: str = "auto") -> Model:
+    """Makes each call of `model`, or of any module in it, run under `accelerated()`.
+
+    It works in place, and returns `model`. Every module keeps its class, its hooks and its
+    `state_dict`. `algorithm` is that of `torchnnx.conv`.
+    """
+    algorithm = choice("accelerate", "algorithm", algorithm, ALGORITHMS)
+    for module in _modules("accelerate", model):
+        if not isinstance(module, torch.jit.ScriptModule):  # which runs no Python
+            vars(module)[MODULE_CALL] = AcceleratedCall(module, algorithm)
+    return model
+
+
 def revert(model: Model) -> Model:
-    """Makes each module of ours in `model` its `torch.nn` namesake, in place; returns `model`."""
+    """Undoes `accelerate`, and makes each module of ours its `torch.nn` namesake.
+
+    It works in place, and returns `model`.
+    """
     for module in _modules("revert", model):
+        if isinstance(vars(module).get(MODULE_CALL), AcceleratedCall):
+            del vars(module)[MODULE_CALL]
         was_convolution = isinstance(module, Convolution)
         if _change_class(module, _STOCK) and was_convolution:
             vars(module).pop("algorithm", None)

@@ -81,7 +81,7 @@ def _layer(
 
 
 @remembered(tensors=3)
-def _checked_conv(
+def checked_conv(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -123,7 +123,7 @@ def conv(
     `algorithm` is "auto", "im2col", "direct" or "vendor". `activation` is a name such as "tanh",
     an activation module, or any other callable.
     """
-    batched, layer = _checked_conv(x, weight, bias, stride, padding, dilation, groups, algorithm)
+    batched, layer = checked_conv(x, weight, bias, stride, padding, dilation, groups, algorithm)
     if batched and activation is None and flip_kernel is False:
         return ops.conv(x, weight, bias, layer)
     x = x if batched else x.unsqueeze(0)
@@ -207,7 +207,7 @@ def conv_data_grad(
 
 
 @remembered(tensors=3)
-def _checked_conv_transpose(
+def checked_conv_transpose(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -247,7 +247,7 @@ def conv_transpose(
 
     `padding="same"` makes each spatial axis `stride` times as long.
     """
-    batched, layer = _checked_conv_transpose(
+    batched, layer = checked_conv_transpose(
         x, weight, bias, stride, padding, output_padding, groups, dilation, algorithm
     )
     y = ops.conv_data_grad(x if batched else x.unsqueeze(0), weight, bias, layer)

@@ -11,7 +11,7 @@ from torchnnx.activation import Activation, resolve
 
 
 @remembered(tensors=3)
-def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def check_dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     function = "dense"
     check_tensor(function, "x", x)
     check_companion(function, "weight", weight, "x", x, autocast=True)
@@ -23,6 +23,10 @@ def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_bias(function, bias, x, weight.shape[0])
 
 
+def as_rows(x: Tensor) -> Tensor:
+    return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
+
+
 def dense(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = None
 ) -> Tensor:
@@ -30,12 +34,12 @@ def dense(
 
     `activation` is a name such as "tanh", an activation module, or any other callable.
     """
-    _check_operands(x, weight, bias)
+    check_dense(x, weight, bias)
     channels = weight.shape[0]
     spec, afterwards = resolve("dense", activation, x, channels)
     if x.ndim == 2:
         y = activated_conv(x, weight, bias, DENSE, spec, True)
     else:
-        y = activated_conv(x.unsqueeze(0).flatten(0, -2), weight, bias, DENSE, spec, False)
+        y = activated_conv(as_rows(x), weight, bias, DENSE, spec, False)
         y = reshaped(y, (*x.shape[:-1], channels))
     return y if afterwards is None else afterwards(y)

@@ -72,7 +72,9 @@ def _wide(parameter: Tensor | None) -> Any:
 
 
 @remembered(tensors=3)
-def _trailing(x: Tensor, weight: Any, bias: Any, function: str, shape: Any, eps: Any) -> Grouping:
+def by_last_axes(
+    x: Tensor, weight: Any, bias: Any, function: str, shape: Any, eps: Any
+) -> Grouping:
     check_tensor(function, "x", x)
     if is_integer(shape):
         shape = (shape,)
@@ -107,7 +109,7 @@ def layer_norm(
     Those axes, `weight` and `bias` all have `normalized_shape`.
     """
     x, weight, bias = _as_under_autocast(x, weight, bias)
-    grouping = _trailing(x, weight, bias, "layer_norm", normalized_shape, eps)
+    grouping = by_last_axes(x, weight, bias, "layer_norm", normalized_shape, eps)
     return normalized(x.contiguous(), _wide(weight), _wide(bias), None, grouping)
 
 
@@ -122,13 +124,13 @@ def rms_norm(
     `eps=None` means the machine epsilon of float64 for float64 data, and else that of float32.
     """
     x, weight = _as_under_autocast(x, weight)
-    grouping = _trailing(x, weight, None, "rms_norm", normalized_shape, eps)
+    grouping = by_last_axes(x, weight, None, "rms_norm", normalized_shape, eps)
     y = normalized(x.contiguous(), _wide(weight), None, None, grouping)
     return as_channels_last(y) if prefers_channels_last(x) else y
 
 
 @remembered(tensors=3)
-def _grouped(x: Tensor, weight: Any, bias: Any, num_groups: Any, eps: Any) -> Grouping:
+def by_groups(x: Tensor, weight: Any, bias: Any, num_groups: Any, eps: Any) -> Grouping:
     function = "group_norm"
     _check_channels(function, x, weight=weight, bias=bias)
     groups = integer(function, "num_groups", num_groups, 1)
@@ -152,7 +154,7 @@ def group_norm(
     `weight` and `bias` have an element for each channel.
     """
     x, weight, bias = _as_under_autocast(x, weight, bias)
-    grouping = _grouped(x, weight, bias, num_groups, eps)
+    grouping = by_groups(x, weight, bias, num_groups, eps)
     return normalized(x, _wide(weight), _wide(bias), None, grouping)
 
 
@@ -193,13 +195,18 @@ def _by_channel(
     return grouping, number(function, "momentum", momentum) if measures else 0.0, count
 
 
+def by_channel(x: Tensor, mean: Any, var: Any, *rest: Any) -> tuple[Grouping, float, int]:
+    found = _by_channel(x, mean, var, *rest)
+    if mean is not None and (mean.requires_grad or var.requires_grad) and torch.is_grad_enabled():
+        raise ValueError(f"{rest[2]}: running_mean and running_var must not require a gradient")
+    return found
+
+
 def _tracked(x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, *options: Any) -> Tensor:
-    grouping, momentum, count = _by_channel(x, mean, var, weight, bias, *options)
+    grouping, momentum, count = by_channel(x, mean, var, weight, bias, *options)
     x, weight, bias = x if grouping.channels_last else x.contiguous(), _wide(weight), _wide(bias)
     if mean is None:
         return normalized(x, weight, bias, None, grouping)
-    if (mean.requires_grad or var.requires_grad) and torch.is_grad_enabled():
-        raise ValueError(f"{options[0]}: running_mean and running_var must not require a gradient")
     if grouping.form == "fixed":
         return normalized(x, weight, bias, _wide(torch.stack((mean, var))), grouping)
     y, statistics = normalize(x, weight, bias, None, grouping)
@@ -247,7 +254,7 @@ def instance_norm(
 
 
 @remembered(tensors=1)
-def _along(x: Tensor, function: str, dim: Any) -> Grouping:
+def by_axis(x: Tensor, function: str, dim: Any) -> Grouping:
     check_tensor(function, "x", x)
     axis, rank = integer(function, "dim", dim), max(x.ndim, 1)
     if not -rank <= axis < rank:
@@ -257,7 +264,7 @@ def _along(x: Tensor, function: str, dim: Any) -> Grouping:
 
 def _softmax(function: str, x: Tensor, dim: int) -> Tensor:
     (x,) = _as_under_autocast(x)
-    grouping = _along(x, function, dim)
+    grouping = by_axis(x, function, dim)
     return normalized(x.contiguous(), None, None, None, grouping)
 
 

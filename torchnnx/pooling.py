@@ -46,7 +46,7 @@ class _Pooling(NamedTuple):
 
 
 @remembered(tensors=1)
-def _checked(
+def checked_pooling(
     x: Tensor,
     function: str,
     kernel_size: Sizes,
@@ -123,7 +123,7 @@ def maxpool(
     and padding never wins. `return_indices=True` adds each winner's int64 offset into the pooled
     axes, or -1 for a window that holds only padding.
     """
-    pooling = _checked(x, "maxpool", kernel_size, stride, padding, dilation, ceil_mode)
+    pooling = checked_pooling(x, "maxpool", kernel_size, stride, padding, dilation, ceil_mode)
     geometry = pooling.geometry
     if return_indices is not False and flag("maxpool", "return_indices", return_indices):
         if pooling.stages is None:
@@ -138,6 +138,20 @@ def maxpool(
     if geometry.channels_last and x.is_cpu and not y.requires_grad:  # as stock's max_pool1d
         y = y.contiguous()
     return pooling.restore(y, x)
+
+
+def checked_count(count_include_pad: bool, divisor_override: int | None) -> mean.Count:
+    function = "meanpool"
+    include_padding = flag(function, "count_include_pad", count_include_pad)
+    divisor = 0
+    if divisor_override is not None:
+        divisor = integer(function, "divisor_override", divisor_override)
+        if divisor == 0 or abs(divisor) >= 2**62:
+            raise ValueError(
+                f"{function}: divisor_override is {divisor}; expected None or a nonzero int "
+                "below 2**62 in magnitude"
+            )
+    return mean.Count(include_padding, divisor)
 
 
 def meanpool(
@@ -156,20 +170,11 @@ def meanpool(
     The count includes padding if `count_include_pad`, but never a ceil-mode overhang.
     `divisor_override` replaces the count.
     """
-    function = "meanpool"
-    pooling = _checked(x, function, kernel_size, stride, padding, dilation, ceil_mode)
-    include_padding = flag(function, "count_include_pad", count_include_pad)
-    divisor = 0
-    if divisor_override is not None:
-        divisor = integer(function, "divisor_override", divisor_override)
-        if divisor == 0 or abs(divisor) >= 2**62:
-            raise ValueError(
-                f"{function}: divisor_override is {divisor}; expected None or a nonzero int "
-                "below 2**62 in magnitude"
-            )
+    pooling = checked_pooling(x, "meanpool", kernel_size, stride, padding, dilation, ceil_mode)
+    count = checked_count(count_include_pad, divisor_override)
     if pooling.stages is not None:
-        return pooling.restore(pooling.stages.means(pooling.batch(x), divisor), x)
-    y = mean.averaged(pooling.batch(x), pooling.geometry, mean.Count(include_padding, divisor))
+        return pooling.restore(pooling.stages.means(pooling.batch(x), count.divisor), x)
+    y = mean.averaged(pooling.batch(x), pooling.geometry, count)
     if pooling.geometry.channels_last and y.ndim == 5:
         y = y.contiguous()  # stock's avg_pool3d has no channels-last result
     return pooling.restore(y, x)
@@ -191,7 +196,7 @@ def lpnormpool(
     underflows, and every derivative is zero in a window of zeros.
     """
     function = "lpnormpool"
-    pooling = _checked(x, function, kernel_size, stride, padding, dilation, ceil_mode)
+    pooling = checked_pooling(x, function, kernel_size, stride, padding, dilation, ceil_mode)
     if isinstance(p, bool) or not isinstance(p, (int, float, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{function}: p must be a number, got {describe(p)}")
     if not p >= 1:

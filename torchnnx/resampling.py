@@ -71,7 +71,7 @@ def _interpolation_mode(mode: Any, rank: int, align_corners: Any, antialias: Any
 
 
 @remembered(tensors=1)
-def _interpolation(
+def interpolation_plan(
     x: Tensor, size: Any, scale: Any, mode: Any, align_corners: Any, recompute: Any, antialias: Any
 ) -> Plan:
     function = "interpolate"
@@ -117,7 +117,7 @@ def interpolate(
     The modes and options are those of `torch.nn.functional.interpolate`.
     """
     options = mode, align_corners, recompute_scale_factor, antialias
-    plan = _interpolation(x, size, scale_factor, *options)
+    plan = interpolation_plan(x, size, scale_factor, *options)
     if plan.mode == "mean":
         return adaptive_meanpool(x, plan.outputs)
     return resample(in_float32_under_autocast(x, "cuda"), None, plan)
@@ -140,7 +140,7 @@ def _check_padded_axis(mode: str, size: int, low: int, high: int) -> None:
 
 
 @remembered(tensors=1)
-def _padding(x: Tensor, pad: Any, mode: Any, value: Any) -> Plan:
+def padding_plan(x: Tensor, pad: Any, mode: Any, value: Any) -> Plan:
     function = "pad"
     check_tensor(function, "x", x)
     mode, length = choice(function, "mode", mode, PADDINGS), sequence_length(pad)
@@ -179,7 +179,7 @@ def pad(
     A negative amount crops. `mode` is "constant", which fills with `value` or 0, "reflect",
     "replicate" or "circular".
     """
-    plan = _padding(x, pad, mode, value)
+    plan = padding_plan(x, pad, mode, value)
     rank = len(plan.inputs)
     if rank == 0:
         return x.clone()
@@ -204,7 +204,7 @@ def pad(
 
 
 @remembered(tensors=1)
-def _binning(x: Tensor, output_size: Any) -> Plan:
+def binning_plan(x: Tensor, output_size: Any) -> Plan:
     function = "adaptive_meanpool"
     check_tensor(function, "x", x)
     rank = sequence_length(output_size)
@@ -232,7 +232,7 @@ def adaptive_meanpool(x: Tensor, output_size: int | Sequence[int | None]) -> Ten
     An int pools every axis after the first two; a sequence pools that many trailing axes, and
     None in it keeps an axis's size.
     """
-    plan = _binning(x, output_size)
+    plan = binning_plan(x, output_size)
     if x.ndim == 3 and len(plan.inputs) == 1 and prefers_channels_last(x.unsqueeze(2)):
         y = adaptive_meanpool(x.unsqueeze(2), (1, *plan.outputs))  # as stock does
         return reshaped(y, (*x.shape[:2], *plan.outputs))

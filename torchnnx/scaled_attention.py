@@ -69,7 +69,7 @@ def _check_mask(mask: Any, query: Tensor, scores: tuple[int, ...]) -> None:
 
 
 @remembered(tensors=4)
-def _checked(
+def checked_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -129,7 +129,7 @@ def attention(
     means 1 / sqrt(E).
     """
     options = dropout_p, is_causal, scale, enable_gqa
-    batch, weighting = _checked(query, key, value, attn_mask, *options)
+    batch, weighting = checked_attention(query, key, value, attn_mask, *options)
     if autocast_enabled():
         query, key, value = map(as_under_autocast, (query, key, value))
         attn_mask = None if attn_mask is None else as_under_autocast(attn_mask)

@@ -8,7 +8,7 @@ from op_cases import CASES, every_case, patterns, scalar
 import torchnnx
 from torchnnx._kernels.backend import runs_cpu_kernels
 
-NOT_OPS = {"build_info", "convert", "revert"}
+NOT_OPS = {"build_info", "convert", "revert", "accelerate", "accelerated", "coverage", "Coverage"}
 STOCK_OP = re.compile(
     r"aten::\w*(conv|pool|im2col|col2im|elu|glu|silu|mish|tanh|sigmoid|hardswish|shrink|softplus"
     r"|threshold|clamp|mm$|_norm|softmax|attention|upsample|_pad)"

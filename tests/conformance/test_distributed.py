@@ -24,6 +24,9 @@ def test_two_ranks_with_a_gradient_penalty_match_one_process(tmp_path):
         for rank in ranks:
             rank.kill()
     with torch.device("cpu"):
-        expected = critic.train(critic.make_critic(), critic.make_images())
+        expected = [
+            critic.train(critic.make_critic(), critic.make_images(), penalized)
+            for penalized in (True, True, False)
+        ]
     for rank in "01":
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)

@@ -45,6 +45,7 @@ def _gated(declared: Any, value_only: bool) -> Callable[..., Any]:
         run = observed_record if chosen is RECORD else observed_run
         return with_casts(run, args) if casts and autocast_enabled() else run(*args)
 
+    call.__name__ = declared.name  # for `coverage`
     if issubclass(declared, Fused):
         return _where_it_fits(declared, call, value_only)
     return call if schema.list_at is None else lambda *fields: call(*schema.spread(fields))

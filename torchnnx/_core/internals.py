@@ -4,12 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext as DefaultDeviceMode  # noqa: F401
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _private(path: str) -> Any:
@@ -64,12 +66,15 @@ traceable_grad = _private("_functorch.eager_transforms._autograd_grad")  # Dynam
 
 # The methods of a graph node through which it, or a tensor that it made, gets a hook.
 HOOK_METHODS = ("register_hook", "register_prehook", "_register_hook_dict")
+# What `Module.__call__` looks up on the instance. It runs the hooks and `forward`.
+MODULE_CALL = "_call_impl"
 
 _single_level_allowed = _private("_C._functorch.get_single_level_autograd_function_allowed")
 _allow_single_level = _private("_C._functorch.set_single_level_autograd_function_allowed")
 _set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
 _SKIP = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
-_SKIP_WITH_CALLEES = _private("_C._dynamo.eval_frame._FrameExecStrategy")(_SKIP, _SKIP)
+_DEFAULT = _private("_C._dynamo.eval_frame._FrameAction.DEFAULT")
+_FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
 _below_autograd = _private("_C._AutoDispatchBelowAutograd")
 _set_grad_enabled = _private("_C._set_grad_enabled")
 _set_forward_grad_enabled = _private("_C._set_fwd_grad_enabled")
@@ -85,6 +90,7 @@ _TRACING_TYPES = (
     _private("_subclasses.functional_tensor.FunctionalTensor"),
 )
 _private("Tensor._version")
+_private(f"nn.Module.{MODULE_CALL}")
 for _name in ("_input_metadata", "_register_hook_dict", "apply", "materialize_grads", "to_save"):
     _private(f"autograd.Function._backward_cls.{_name}")
 _private("autograd.forward_ad._current_level")
@@ -142,12 +148,18 @@ def call_below_autograd(op: Any, args: Sequence[Any], grad_mode: bool, forward_m
         return op(*args)
 
 
-def keep_dynamo_out(function: Callable[..., Any]) -> Callable[..., Any]:
+def keep_dynamo_out(function: Function) -> Function:
     """Stops Dynamo from compiling `function`, or what it calls, when C++ calls back into it.
 
     `torch.compiler.disable` would import Dynamo, which takes seconds, and slow every call.
     """
-    _set_frame_strategy(function.__code__, _SKIP_WITH_CALLEES)
+    _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _SKIP))
+    return function
+
+
+def start_no_graph_at(function: Function) -> Function:
+    """Dynamo then begins at what `function` calls. Its limit on recompiling is per function."""
+    _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _DEFAULT))
     return function
 
 

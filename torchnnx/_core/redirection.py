@@ -1,69 +1,133 @@
 """The mode that sends calls of torch's functions to ours, and that our own ops look past."""
 
+import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchnnx._core import internals
-from torchnnx._core.internals import function_mode_at, function_mode_count, saved_tensor_hooks
+from torchnnx._core.internals import (
+    forward_grad_enabled,
+    function_mode_at,
+    function_mode_count,
+    keep_dynamo_out,
+    saved_tensor_hooks,
+)
 
 T = TypeVar("T")
-Table = Mapping[Any, Callable[..., Any]]
 
 
-class _Unpack(NamedTuple):
-    """A checkpoint recomputes when it unpacks, and must then run the ops that it ran at first."""
+class Declined(NamedTuple):
+    """Why a call stays with stock: a reason, or the complaint of an argument check."""
+
+    cause: str | Exception
+
+
+Ready: TypeAlias = Callable[[], T]  # a call whose arguments have passed their checks
+Route: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Ready[Any] | Declined]
+
+# Inside a mode, a table of a lower precedence has no effect.
+CORRECTING, ACCELERATING, OBSERVING = range(3)
+
+
+class Table(NamedTuple):
+    routes: Mapping[Any, Route]
+    precedence: int
+
+
+class _Again(NamedTuple):
+    """A checkpoint's recomputation, which must run the ops that it ran at first."""
 
     table: Table
-    unpack: Callable[[Any], Tensor]
+    call: Callable[..., Any]
 
-    def __call__(self, packed: Any) -> Tensor:
-        with Redirection(self.table):
-            return self.unpack(packed)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with redirected(self.table):
+            return self.call(*args, **kwargs)
+
+
+def _repeats_under(table: Table, call: Any) -> bool:
+    return type(call) is _Again and (call.table is table or _repeats_under(table, call.call))
 
 
 class Redirection(TorchFunctionMode):
-    """Calls `table[function]` in place of each function that the table has. Enter it once."""
+    """Runs each call that a route of the table takes. Enter it once."""
 
     def __init__(self, table: Table) -> None:
         super().__init__()
-        self.table = table
-        self.outer_hooks = None if is_dynamo_compiling() else saved_tensor_hooks()
+        self.table, self.routes = table, table.routes
+        if not is_dynamo_compiling():
+            self.outer_pack = (saved_tensor_hooks() or [None])[0]
+            self.outside_functions = forward_grad_enabled()  # which `Function.apply` turns off
 
+    @keep_dynamo_out
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if not is_dynamo_compiling() and saved_tensor_hooks() is not None:
             self.follow_checkpoint()
-        return self.table.get(function, function)(*args, **(kwargs or {}))
+        if function in self.routes:
+            ready = self.plan(function, args, kwargs or {})
+            if not isinstance(ready, Declined):
+                return ready()
+        return function(*args, **kwargs) if kwargs else function(*args)
+
+    def plan(self, function: Any, args: Sequence[Any], kwargs: Any) -> Ready[Any] | Declined:
+        if not is_dynamo_compiling() and not forward_grad_enabled() and self.outside_functions:
+            self.follow_reentrant_checkpoints()
+        return self.routes[function](args, kwargs)
+
+    def let_past(self, call: Callable[..., Any]) -> None:
+        """A function of ours is about to run without this mode."""
+        self.follow_checkpoint()
 
     def follow_checkpoint(self) -> None:
         """Replaces the saved-tensor hooks of a context that was entered inside this mode."""
         hooks = saved_tensor_hooks()
-        if hooks is not None and hooks != self.outer_hooks and type(hooks[1]) is not _Unpack:
+        if hooks and hooks[0] is not self.outer_pack and not _repeats_under(self.table, hooks[1]):
             internals.pop_saved_tensor_hooks()
-            internals.push_saved_tensor_hooks(hooks[0], _Unpack(self.table, hooks[1]))
+            internals.push_saved_tensor_hooks(hooks[0], _Again(self.table, hooks[1]))
+
+    def follow_reentrant_checkpoints(self) -> None:
+        """These are Functions that keep `ctx.run_function`, and no mode sees them being applied."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_name == "forward" and "ctx" in frame.f_code.co_varnames:
+                ctx: Any = frame.f_locals.get("ctx")
+                call = getattr(ctx, "run_function", None)
+                if call is not None and not _repeats_under(self.table, call):
+                    ctx.run_function = _Again(self.table, call)
+
+
+@keep_dynamo_out
+def redirected(table: Table) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which the table, or one that includes it, is in force."""
+    if has_redirection():
+        current = function_mode_at(function_mode_count() - 1).table
+        if current is table or current.precedence > table.precedence:
+            return contextlib.nullcontext()
+    return Redirection(table)
 
 
 def modes_leave_our_ops_alone() -> bool:
     modes = map(function_mode_at, range(function_mode_count()))
-    return all(type(mode) in (Redirection, internals.DefaultDeviceMode) for mode in modes)
+    return all(isinstance(mode, (Redirection, internals.DefaultDeviceMode)) for mode in modes)
 
 
 def has_redirection() -> bool:
     """Whether the innermost mode is one."""
     count = function_mode_count()
-    return count > 0 and type(function_mode_at(count - 1)) is Redirection
+    return count > 0 and isinstance(function_mode_at(count - 1), Redirection)
 
 
 def without_redirection(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """The mode would slow each torch call that our own code makes, and could send it back to us."""
     mode = internals.pop_function_mode()
     try:
-        mode.follow_checkpoint()
+        mode.let_past(call)
         return call(*args, **kwargs)
     finally:
         internals.push_function_mode(mode)

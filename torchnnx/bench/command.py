@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 import torchnnx
-from torchnnx.bench import families, gpu, hessians, host, kernels, shapes, startup, steps
+from torchnnx.bench import families, gpu, hessians, host, kernels, passing, shapes, startup, steps
 from torchnnx.bench.measure import MismatchError, Row, measure
 
-STARTUP = "first gradient after import"
+STARTUP, PASSING = "first gradient after import", "calls that stay stock"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, help="CPU threads (default: torch's)")
     parser.add_argument("--device", default="cpu", help="cpu or cuda (default: cpu)")
     parser.add_argument(
-        "--seconds", type=float, help="time spent on each case (default: 0.5; 0.05 with --shapes)"
+        "--seconds",
+        type=float,
+        help="time spent on each case (default: 0.5; 0.05 with --shapes, 3 with --networks)",
     )
     parser.add_argument(
         "--compile", action="store_true", help="time whole steps under torch.compile too"
@@ -37,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shapes",
         action="store_true",
         help="in place of the rows, draw shapes and list the worst ratios and peak memory",
+    )
+    parser.add_argument(
+        "--networks",
+        action="store_true",
+        help="in place of the rows, time real networks under accelerate; needs the bench extra",
     )
     parser.add_argument(
         "--count", type=int, default=20, help="shapes drawn for each family (default: 20)"
@@ -154,6 +161,32 @@ def _run_shapes(options: argparse.Namespace) -> None:
         shapes.print_report(report["cases"])
 
 
+def _run_networks(options: argparse.Namespace) -> None:
+    from torchnnx.bench import networks  # their libraries take seconds to import
+
+    names = [name for name in networks.NETWORKS if _matches(name, options.filters)]
+    if not names:
+        sys.exit(f"bench: no network matches {options.filters}; `--networks --list` shows them")
+    if options.list:
+        print("\n".join(names))
+        return
+    device = _chosen_device(options)
+    seconds = 3.0 if options.seconds is None else options.seconds
+    report = {**_start_report(options), "networks": {}}
+    if not options.json:
+        print(networks.HEADER)
+    for done, name in enumerate(names, 1):
+        _show_progress(f"[{done}/{len(names)}] {name}")
+        try:
+            report["networks"][name] = networks.measure(name, seconds, device, options.compile)
+        except MismatchError as error:
+            sys.exit(f"\n{name}: {error}")
+        _show_progress("")
+        if not options.json:
+            print(networks.table_row(name, report["networks"][name]), flush=True)
+    print(json.dumps(report, indent=1) if options.json else networks.last_row(report["networks"]))
+
+
 def _run_rows(options: argparse.Namespace) -> None:
     every_row = kernels.rows() + families.rows() + hessians.rows() + steps.rows(options.compile)
     named = any(part.upper().startswith(gpu.PREFIX) for part in options.filters)
@@ -162,11 +195,13 @@ def _run_rows(options: argparse.Namespace) -> None:
     rows = list(_selected(every_row, options.filters))
     with_startup = _matches(STARTUP, options.filters)
     with_host = _matches(host.NAME, options.filters)
-    if not (rows or with_startup or with_host):
+    with_passing = _matches(PASSING, options.filters)
+    if not (rows or with_startup or with_host or with_passing):
         sys.exit(f"bench: no row matches {options.filters}; `bench --list` shows them")
     if options.list:
         names = [f"{row.name}/{case}" for row in rows for case in row.cases]
-        print("\n".join(names + [host.NAME] * with_host + [STARTUP] * with_startup))
+        names += [host.NAME] * with_host + [PASSING] * with_passing + [STARTUP] * with_startup
+        print("\n".join(names))
         return
     device = _chosen_device(options)
     seconds = 0.5 if options.seconds is None else options.seconds
@@ -183,6 +218,10 @@ def _run_rows(options: argparse.Namespace) -> None:
             print(f"{host.NAME}  (target {host.TARGET_SECONDS * 1e3:.3f} ms)")
             for name, time in report["host"].items():
                 print(f"  {name:<26}{time * 1e3:10.3f} ms")
+    if with_passing:
+        extra = report["passing"] = passing.extra_seconds(seconds)
+        if not options.json:
+            print(f"{PASSING:<28}{extra * 1e6:10.1f} µs more under accelerated()  (target 3 µs)")
     if with_startup:
         times = report["startup"] = startup.first_gradient(device)
         if not options.json:
@@ -192,4 +231,4 @@ def _run_rows(options: argparse.Namespace) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    (_run_shapes if options.shapes else _run_rows)(options)
+    (_run_shapes if options.shapes else _run_networks if options.networks else _run_rows)(options)

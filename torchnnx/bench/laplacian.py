@@ -2,15 +2,13 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import torchnnx
-from torchnnx.bench.measure import best_times
+from torchnnx.bench.measure import best_times, peak_bytes
 from torchnnx.bench.steps import nested_laplacian
 
 POINTS, WIDTH = 1024, 64
@@ -21,23 +19,12 @@ METHODS: dict[str, Callable[[nn.Module, Tensor], Tensor]] = {
 }
 
 
-def peak_bytes(run: Callable[[], Any]) -> int:
-    """The most that torch's CPU allocator has handed out at once during `run`."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run()
-    assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
-
-
 def _step(method: str, model: nn.Module, x: Tensor) -> None:
     loss = METHODS[method](model, x).square().mean()
     torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
 
 
 def main() -> None:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's notices would split the table
     print(
         f"tanh MLP d-{WIDTH}-{WIDTH}-{WIDTH}-1, {POINTS} points, {torch.get_num_threads()} threads"
     )

@@ -1,7 +1,9 @@
 """What a benchmark is made of, and how one case is checked and timed."""
 
 import functools
+import itertools
 import math
+import os
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -62,6 +64,17 @@ def best_times(
             best[i] = min(best[i], _seconds(run, math.ceil(2e-3 / best[i]), device))
         rounds += 1
     return best
+
+
+def peak_bytes(run: Callable[[], Any]) -> int:
+    """The most that torch's allocators have handed out at once during `run`."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's notices would split a table
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def _compare(trial: Trial) -> torch.dtype:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._core.redirection import Redirection
+from torchnnx._core.redirection import redirected
 from torchnnx._spellings import CORRECTED
 
 
@@ -41,7 +41,7 @@ uncompiled = _Uncompiled()
 
 def called(f: Callable[[Tensor], Any], x: Tensor) -> Any:
     """`f(x)`, with our ops in place of those whose higher derivatives stock lacks or gets wrong."""
-    with Redirection(CORRECTED):
+    with redirected(CORRECTED):
         return f(x)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from torchnnx._core.internals import autograd_context, write_count
-from torchnnx._core.redirection import Redirection
+from torchnnx._core.redirection import OBSERVING, Declined, Redirection, Table
 from torchnnx._ops.laplacian.taylor import taylor
 from torchnnx._spellings import CORRECTED
 from torchnnx.diff import graph
@@ -88,19 +88,24 @@ class Propagation(TorchFunctionMode):
 
     def run(self, f: Function) -> tuple[Any, Jet | None]:
         """What `f` returns, and its jet if it still has one."""
-        table = {stock: functools.partial(self._redirected, stock) for stock in CORRECTED}
+        # The rules know stock's spellings and run our kernels, so `accelerate` has nothing to add.
+        routes = {stock: functools.partial(self._route, stock) for stock in CORRECTED.routes}
         try:
-            with self, Redirection(table):
+            with self, Redirection(Table(routes, OBSERVING)):
                 y = f(self._input)
             return y, self._jet_of(y) if isinstance(y, Tensor) else None
         finally:
             self._entries.clear()
 
-    def _redirected(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _route(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        ready = CORRECTED.routes[function](args, kwargs)
+        return ready if isinstance(ready, Declined) else lambda: self._in_name_of(function, ready)
+
+    def _in_name_of(self, function: Any, ready: Any) -> Any:
         """If our op has no rule for the call, the warning names what the function called."""
         self._called = function
         try:
-            return CORRECTED[function](*args, **kwargs)
+            return ready()
         finally:
             self._called = None
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchnnx import activation as ours
 from torchnnx._activation_table import PUBLIC_ROWS, Row
 from torchnnx._checks import check_tensor, in_float32_under_autocast
+from torchnnx._core.redirection import Ready, Route
 from torchnnx.functional._stand_in import in_autocast_dtype, stand_in
 
 
@@ -32,10 +33,10 @@ def signature(defaults: dict[str, Any], *leading: str) -> inspect.Signature:
 def _from_row(row: Row, always_in_place: bool = False) -> Callable[..., Tensor]:
     row_name, name, defaults = row.name, row.name + "_" * always_in_place, options(row)
     if always_in_place:
-        del defaults["inplace"]
+        defaults.pop("inplace", None)
     names, default_values = tuple(defaults), tuple(defaults.values())
 
-    def activation(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def activation(input: Tensor, *args: Any, **kwargs: Any) -> Ready[Tensor]:
         given = len(args)
         values = [*args, *default_values[given:]]
         if given > len(names) or (kwargs and any(key not in names[given:] for key in kwargs)):
@@ -48,7 +49,8 @@ def _from_row(row: Row, always_in_place: bool = False) -> Callable[..., Tensor]:
         inplace = bool(values.pop()) if "inplace" in names else always_in_place
         if row_name == "softplus":
             input = in_float32_under_autocast(input, "cuda", "mps", "xpu")
-        return ours.activate(row_name, input, values, inplace, name)
+        ours.checked_activation(input, row_name, values, name)
+        return lambda: ours.activate(row_name, input, values, inplace, name)
 
     activation.__doc__ = (
         f"`torchnnx.{row.name}`{', in place,' * always_in_place} as in `torch.nn.functional`."
@@ -57,15 +59,23 @@ def _from_row(row: Row, always_in_place: bool = False) -> Callable[..., Tensor]:
     return stand_in(name, activation, getattr(F, name, None))
 
 
-def _glu(input: Tensor, dim: int = -1) -> Tensor:
+def in_place_form(name: str) -> Route:
+    """For the rows that torch changes in place only through a method."""
+    return vars(_from_row(PUBLIC_ROWS[name], always_in_place=True))["route"]
+
+
+def _glu(input: Tensor, dim: int = -1) -> Ready[Tensor]:
     """`torchnnx.glu` as in `torch.nn.functional`."""
-    return ours.glu(input, dim)
+    ours.halved_axis(input, dim)
+    return lambda: ours.glu(input, dim)
 
 
-def _prelu(input: Tensor, weight: Tensor) -> Tensor:
+def _prelu(input: Tensor, weight: Tensor) -> Ready[Tensor]:
     """`torchnnx.leaky_relu` with `weight` as its slope, as in `torch.nn.functional`."""
     check_tensor("prelu", "weight", weight)
-    return ours.activate("leaky_relu", in_autocast_dtype(input), (weight,), function="prelu")
+    input = in_autocast_dtype(input)
+    ours.checked_activation(input, "leaky_relu", (weight,), "prelu")
+    return lambda: ours.activate("leaky_relu", input, (weight,), function="prelu")
 
 
 def _rrelu(
@@ -74,16 +84,17 @@ def _rrelu(
     upper: float = 1 / 3,
     training: bool = False,
     inplace: bool = False,
-) -> Tensor:
+) -> Ready[Tensor]:
     """`torchnnx.rrelu` as in `torch.nn.functional`."""
-    return ours.rrelu(input, lower, upper, training, inplace=bool(inplace))
+    ours.slope_bounds(input, lower, upper)
+    return lambda: ours.rrelu(input, lower, upper, bool(training), inplace=bool(inplace))
 
 
 def _rrelu_in_place(
     input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
-) -> Tensor:
+) -> Ready[Tensor]:
     """`torchnnx.rrelu`, in place, as in `torch.nn.functional`."""
-    return ours.rrelu(input, lower, upper, training, inplace=True)
+    return _rrelu(input, lower, upper, training, True)
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {

@@ -1,14 +1,18 @@
 """Attention with stock's signatures."""
 
+import inspect
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchnnx._checks import FLOATS
+from torchnnx._core.redirection import Ready
 from torchnnx.functional._convolution import linear
 from torchnnx.functional._normalization import softmax
 from torchnnx.functional._stand_in import borrowed, stand_in, typed_as
-from torchnnx.scaled_attention import attention
+from torchnnx.scaled_attention import attention, checked_attention
 
 _WITH_MASKS = (*FLOATS, torch.bool)
 
@@ -23,10 +27,11 @@ def _scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.attention`."""
     operands = query, key, value, attn_mask
-    return attention(*operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    checked_attention(*operands, dropout_p, is_causal, scale, enable_gqa)
+    return lambda: attention(*operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
 scaled_dot_product_attention = stand_in(
@@ -46,11 +51,20 @@ _OURS |= {
     name: borrowed(getattr(F, name), **_OURS)
     for name in ("_in_projection", "_in_projection_packed")
 }
+_borrowed = borrowed(F.multi_head_attention_forward, **_OURS)
+
+
+def _multi_head_attention_forward(*args: Any, **kwargs: Any) -> Ready[Any]:
+    """Its namesake in `torch.nn.functional`, on our `linear`, `softmax` and attention."""
+    return lambda: _borrowed(*args, **kwargs)
+
+
+vars(_multi_head_attention_forward)["__signature__"] = inspect.signature(_borrowed)
 multi_head_attention_forward = typed_as(
     F.multi_head_attention_forward,
     stand_in(
         "multi_head_attention_forward",
-        borrowed(F.multi_head_attention_forward, **_OURS),
+        _multi_head_attention_forward,
         F.multi_head_attention_forward,
         _WITH_MASKS,
     ),

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnnx import convolution as ours
+from torchnnx._core.redirection import Ready
 from torchnnx._window import Padding, Sizes
 from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in, typed_as
-from torchnnx.linear import dense
+from torchnnx.linear import check_dense, dense
 
 
 def _conv(rank: int, algorithm: str) -> Callable[..., Tensor]:
@@ -22,13 +23,13 @@ def _conv(rank: int, algorithm: str) -> Callable[..., Tensor]:
         padding: Padding = 0,
         dilation: Sizes = 1,
         groups: int = 1,
-    ) -> Tensor:
+    ) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.conv`."""
         check_rank(name, "weight", weight, rank + 2)
         stride, padding, dilation = map(per_axis_or_one, (stride, padding, dilation))
-        return ours.conv(
-            input, weight, bias, stride, padding, dilation, groups, algorithm=algorithm
-        )
+        arguments = input, weight, bias, stride, padding, dilation, groups
+        ours.checked_conv(*arguments, algorithm)
+        return lambda: ours.conv(*arguments, algorithm=algorithm)
 
     return stand_in(name, conv, getattr(F, name))
 
@@ -45,22 +46,23 @@ def _conv_transpose(rank: int, algorithm: str) -> Callable[..., Tensor]:
         output_padding: Sizes = 0,
         groups: int = 1,
         dilation: Sizes = 1,
-    ) -> Tensor:
+    ) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.conv_transpose`."""
         check_rank(name, "weight", weight, rank + 2)
         stride, padding, extra, dilation = map(
             per_axis_or_one, (stride, padding, output_padding, dilation)
         )
-        return ours.conv_transpose(
-            input, weight, bias, stride, padding, extra, groups, dilation, algorithm=algorithm
-        )
+        arguments = input, weight, bias, stride, padding, extra, groups, dilation
+        ours.checked_conv_transpose(*arguments, algorithm)
+        return lambda: ours.conv_transpose(*arguments, algorithm=algorithm)
 
     return stand_in(name, conv_transpose, getattr(F, name))
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.dense`."""
-    return dense(input, weight, bias)
+    check_dense(input, weight, bias)
+    return lambda: dense(input, weight, bias)
 
 
 linear = stand_in("linear", _linear, F.linear)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnnx import normalization
+from torchnnx._checks import FLOATS
+from torchnnx._core.redirection import Ready
 from torchnnx.functional._stand_in import stand_in, typed_as
 
 
@@ -17,9 +19,10 @@ def _layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.layer_norm`."""
-    return normalization.layer_norm(input, normalized_shape, weight, bias, eps)
+    normalization.by_last_axes(input, weight, bias, "layer_norm", normalized_shape, eps)
+    return lambda: normalization.layer_norm(input, normalized_shape, weight, bias, eps)
 
 
 def _rms_norm(
@@ -27,9 +30,10 @@ def _rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.rms_norm`."""
-    return normalization.rms_norm(input, normalized_shape, weight, eps)
+    normalization.by_last_axes(input, weight, None, "rms_norm", normalized_shape, eps)
+    return lambda: normalization.rms_norm(input, normalized_shape, weight, eps)
 
 
 def _group_norm(
@@ -38,9 +42,10 @@ def _group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.group_norm`."""
-    return normalization.group_norm(input, num_groups, weight, bias, eps)
+    normalization.by_groups(input, weight, bias, num_groups, eps)
+    return lambda: normalization.group_norm(input, num_groups, weight, bias, eps)
 
 
 def _batch_norm(
@@ -52,10 +57,11 @@ def _batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.batch_norm`."""
     operands = input, running_mean, running_var, weight, bias
-    return normalization.batch_norm(*operands, training, momentum, eps)
+    normalization.by_channel(*operands, "batch_norm", training, momentum, eps)
+    return lambda: normalization.batch_norm(*operands, training, momentum, eps)
 
 
 def _instance_norm(
@@ -67,10 +73,11 @@ def _instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.instance_norm`."""
     operands = input, running_mean, running_var, weight, bias
-    return normalization.instance_norm(*operands, use_input_stats, momentum, eps)
+    normalization.by_channel(*operands, "instance_norm", use_input_stats, momentum, eps)
+    return lambda: normalization.instance_norm(*operands, use_input_stats, momentum, eps)
 
 
 def _along_an_axis(name: str) -> Callable[..., Tensor]:
@@ -78,9 +85,14 @@ def _along_an_axis(name: str) -> Callable[..., Tensor]:
 
     def softmax(
         input: Tensor, dim: Any = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
-    ) -> Tensor:
+    ) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by that in `torchnnx`."""
-        return ours(input, dim) if dtype is None else ours(input.to(dtype), dim).to(dtype)
+        normalization.by_axis(input, name, dim)
+        if dtype is None:
+            return lambda: ours(input, dim)
+        if dtype not in FLOATS:
+            raise TypeError(f"{name}: dtype is {dtype}; expected a float type")
+        return lambda: ours(input.to(dtype), dim).to(dtype)
 
     return stand_in(name, softmax, getattr(F, name))
 

@@ -7,15 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnnx._checks import in_float32_under_autocast
+from torchnnx._core.redirection import Ready
 from torchnnx._window import Padding, Sizes, per_axis
-from torchnnx.columns import col2im, im2col
+from torchnnx.columns import col2im, col2im_window, im2col, im2col_window
 from torchnnx.functional._stand_in import (
     check_rank,
     per_axis_or_one,
     stand_in,
     typed_as,
 )
-from torchnnx.pooling import ORDERED, maxpool, meanpool
+from torchnnx.pooling import ORDERED, checked_count, checked_pooling, maxpool, meanpool
 
 
 def _sizes(function: str, name: str, value: Any, rank: int) -> tuple[int, ...]:
@@ -45,16 +46,29 @@ def _max_pool(rank: int, always_indices: bool = False) -> Callable[..., Any]:
         dilation: Sizes = 1,
         ceil_mode: bool = False,
         return_indices: bool = False,
-    ) -> Any:
+    ) -> Ready[Any]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.maxpool`."""
         window = _window(name, rank, input, kernel_size, stride, padding)
         indices = always_indices or bool(return_indices)
         if rank == 3 and not indices:
             input = in_float32_under_autocast(input, "cpu")
         dilation = per_axis_or_one(dilation)
-        return maxpool(input, *window, dilation, ceil_mode=ceil_mode, return_indices=indices)
+        checked_pooling(input, "maxpool", *window, dilation, ceil_mode)
+        return lambda: maxpool(
+            input, *window, dilation, ceil_mode=ceil_mode, return_indices=indices
+        )
 
     return stand_in(name, max_pool, getattr(F, name), ORDERED)
+
+
+def _means(
+    x: Tensor, window: tuple[Any, Any, Any], ceil_mode: bool, pads: bool, divisor: int | None
+) -> Ready[Tensor]:
+    checked_pooling(x, "meanpool", *window, 1, ceil_mode)
+    checked_count(pads, divisor)
+    return lambda: meanpool(
+        x, *window, ceil_mode=ceil_mode, count_include_pad=pads, divisor_override=divisor
+    )
 
 
 def _avg_pool1d(
@@ -64,10 +78,10 @@ def _avg_pool1d(
     padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.meanpool`."""
     window = _window("avg_pool1d", 1, input, kernel_size, stride, padding)
-    return meanpool(input, *window, ceil_mode=ceil_mode, count_include_pad=count_include_pad)
+    return _means(input, window, ceil_mode, count_include_pad, None)
 
 
 def _avg_pool(rank: int) -> Callable[..., Tensor]:
@@ -81,25 +95,23 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         ceil_mode: bool = False,
         count_include_pad: bool = True,
         divisor_override: int | None = None,
-    ) -> Tensor:
+    ) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.meanpool`."""
-        return meanpool(
-            in_float32_under_autocast(input, "cpu") if rank == 3 else input,
-            *_window(name, rank, input, kernel_size, stride, padding),
-            ceil_mode=ceil_mode,
-            count_include_pad=count_include_pad,
-            divisor_override=divisor_override,
-        )
+        window = _window(name, rank, input, kernel_size, stride, padding)
+        input = in_float32_under_autocast(input, "cpu") if rank == 3 else input
+        return _means(input, window, ceil_mode, count_include_pad, divisor_override)
 
     return stand_in(name, avg_pool, getattr(F, name))
 
 
 def _unfold(
     input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Padding = 0, stride: Sizes = 1
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.im2col`."""
     check_rank("unfold", "input", input, 3, 4)
-    return im2col(input, _sizes("unfold", "kernel_size", kernel_size, 2), stride, padding, dilation)
+    arguments = input, _sizes("unfold", "kernel_size", kernel_size, 2), stride, padding, dilation
+    im2col_window(*arguments)
+    return lambda: im2col(*arguments)
 
 
 def _fold(
@@ -109,11 +121,13 @@ def _fold(
     dilation: Sizes = 1,
     padding: Padding = 0,
     stride: Sizes = 1,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.col2im`."""
     check_rank("fold", "input", input, 2, 3)
     output_size = _sizes("fold", "output_size", output_size, 2)
-    return col2im(input, output_size, kernel_size, stride, padding, dilation)
+    arguments = input, output_size, kernel_size, stride, padding, dilation
+    col2im_window(*arguments)
+    return lambda: col2im(*arguments)
 
 
 max_pool1d = typed_as(F.max_pool1d, _max_pool(1))

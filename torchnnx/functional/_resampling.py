@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchnnx import resampling
 from torchnnx._checks import sequence_length
+from torchnnx._core.redirection import Ready
 from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in, typed_as
 
 
@@ -19,30 +20,34 @@ def _interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.interpolate`."""
     options = mode, align_corners, recompute_scale_factor, antialias
-    return resampling.interpolate(input, size, scale_factor, *options)
+    resampling.interpolation_plan(input, size, scale_factor, *options)
+    return lambda: resampling.interpolate(input, size, scale_factor, *options)
 
 
 def _pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
-) -> Tensor:
+) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.pad`."""
-    return resampling.pad(input, pad, mode, value)
+    resampling.padding_plan(input, pad, mode, value)
+    return lambda: resampling.pad(input, pad, mode, value)
 
 
 def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
     name = f"adaptive_avg_pool{rank}d"
 
-    def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
+    def adaptive_avg_pool(input: Tensor, output_size: Any) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.adaptive_meanpool`."""
         check_rank(name, "input", input, rank + 1, rank + 2)
         sizes = per_axis_or_one(output_size) if rank == 1 else output_size
         length = sequence_length(sizes)
         if length is not None and length != rank:
             raise ValueError(f"{name}: output_size has {length} entries; expected {rank}")
-        return resampling.adaptive_meanpool(input, (sizes,) * rank if length is None else sizes)
+        sizes = (sizes,) * rank if length is None else sizes
+        resampling.binning_plan(input, sizes)
+        return lambda: resampling.adaptive_meanpool(input, sizes)
 
     return stand_in(name, adaptive_avg_pool, getattr(F, name))
 

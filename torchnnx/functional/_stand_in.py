@@ -3,26 +3,59 @@
 import functools
 import re
 import types
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from torchnnx._checks import FLOATS, as_under_autocast
 from torchnnx._core.internals import PLAIN_TYPES, redefines_ops
-from torchnnx._core.redirection import has_redirection, without_redirection
+from torchnnx._core.redirection import Declined, Ready, Route, has_redirection, without_redirection
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def has_kernels(tensor: Tensor, dtypes: Collection[torch.dtype] = FLOATS) -> bool:
     if type(tensor) not in PLAIN_TYPES and redefines_ops(type(tensor)):
         return False
     return tensor.dtype in dtypes and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _without_kernels(tensor: Tensor, dtypes: Collection[torch.dtype]) -> Declined:
+    if redefines_ops(type(tensor)):  # first, since it may refuse to say anything else
+        return Declined("a tensor's class gives torch's ops a meaning of its own")
+    if tensor.dtype not in dtypes:
+        return Declined(f"a tensor has dtype {tensor.dtype}")
+    return Declined("a tensor is not dense")
+
+
+def route_through(check: Callable[..., Any], dtypes: Collection[torch.dtype] = FLOATS) -> Route:
+    """`check` takes stock's arguments and only looks at them. It returns the call to make.
+
+    So the choice is made before anything runs, and an error in an op reaches the caller.
+    """
+
+    def route(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ready[Any] | Declined:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor):
+                if not has_kernels(value, dtypes):
+                    return _without_kernels(value, dtypes)
+            elif isinstance(value, Proxy):
+                return Declined("torch.fx is tracing")
+        if torch.jit.is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export()):
+            return Declined("TorchScript and ONNX graphs must run without Python")
+        try:
+            return check(*args, **kwargs)
+        except (TypeError, ValueError) as complaint:
+            return Declined(complaint.with_traceback(None))
+
+    return route
 
 
 def _in_stock_terms(error: Exception, name: str) -> Exception:
@@ -33,37 +66,36 @@ def _in_stock_terms(error: Exception, name: str) -> Exception:
 
 def stand_in(
     name: str,
-    ours: Function,
+    check: Callable[Arguments, Ready[Result]],
     stock: Callable[..., Any] | None,
     dtypes: Collection[torch.dtype] = FLOATS,
-) -> Function:
-    """`torchnnx.functional.<name>`: `ours`, unless the call is one that only `stock` can take."""
+) -> Callable[Arguments, Result]:
+    """`torchnnx.functional.<name>`: what `check` makes ready, or else `stock`. It has a `route`."""
+    route = route_through(check, dtypes)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and has_redirection():
             return without_redirection(function, *args, **kwargs)
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Tensor):
-                if stock is not None and not has_kernels(value, dtypes):
-                    return stock(*args, **kwargs)
-            elif isinstance(value, Proxy):  # torch.fx records the call as one node
-                return handle_torch_function(function, (value,), *args, **kwargs)
-        if stock is not None and torch.jit.is_tracing():  # its graphs must run without Python
+        ready = route(args, kwargs)
+        if not isinstance(ready, Declined):
+            return ready()
+        if proxies := [each for each in (*args, *kwargs.values()) if isinstance(each, Proxy)]:
+            return handle_torch_function(function, proxies, *args, **kwargs)  # as one node
+        if stock is None:
+            return check(*args, **kwargs)()
+        if isinstance(ready.cause, str):
             return stock(*args, **kwargs)
         try:
-            return ours(*args, **kwargs)
-        except (TypeError, ValueError) as refusal:
-            if stock is None:
-                raise
-            try:
-                return stock(*args, **kwargs)
-            except Exception:
-                raise _in_stock_terms(refusal, name) from None
+            return stock(*args, **kwargs)
+        except Exception:  # both sides refuse, and our message says more
+            raise _in_stock_terms(ready.cause, name) from None
 
     # Dynamo counts recompilations per code object, so each function gets its own.
     function.__code__ = function.__code__.replace(co_name=name)
-    ours.__name__, ours.__qualname__, ours.__module__ = name, name, str(__package__)
-    return cast(Function, functools.update_wrapper(function, ours))
+    check.__name__, check.__qualname__, check.__module__ = name, name, str(__package__)
+    check.__annotations__["return"] = get_args(check.__annotations__["return"])[-1]
+    vars(function)["route"] = route
+    return functools.update_wrapper(function, check)
 
 
 def borrowed(function: Any, **names: Any) -> Any:

@@ -53,6 +53,7 @@ def update(
     """Each group of `statistics` has `count` elements, and each block weighs the same."""
     is_plain = way((running_mean, running_var, statistics)) is not DISPATCH
     blend, blocks = _blend if is_plain else torch.ops.torchnnx.blend, statistics.shape[1]
-    mean, variance = statistics[MOMENTS].unbind()
-    blend(running_mean, channel_sum(mean, 1) / blocks, momentum)
-    blend(running_var, channel_sum(variance, 1) * (count / (count - 1) / blocks), momentum)
+    moments = statistics[MOMENTS]
+    mean, variance = moments[:, 0] if blocks == 1 else [channel_sum(m, 1) / blocks for m in moments]
+    blend(running_mean, mean, momentum)
+    blend(running_var, variance * (count / (count - 1)), momentum)
