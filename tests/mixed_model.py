@@ -46,4 +46,4 @@ def our_ops(call):
 
 
 def is_accelerated():
-    return "torchnnx" in torch.ones(1, requires_grad=True).relu().grad_fn.name()
+    return "torchnnx" in type(torch.ones(1, requires_grad=True).relu().grad_fn).__name__
