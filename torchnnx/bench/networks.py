@@ -36,7 +36,8 @@ def _compiled(network: Network) -> Run:
     """Tracing the whole step first gets round `torch.compile`'s lack of a double backward."""
     torch.compiler.reset()
     parameters, inputs = list(network.model.parameters()), list(network.inputs)
-    trace = make_fx(lambda parameters, inputs: network.run(parameters, inputs))
+    # GPT-2 branches on its positions, which are the same in every call.
+    trace = make_fx(lambda p, x: network.run(p, x), _error_on_data_dependent_ops=False)
     graph = _with_math_attention(trace)(parameters, inputs)
     step = torch.compile(graph, dynamic=False)
     return torch.no_grad()(lambda: step(parameters, inputs))
