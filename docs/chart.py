@@ -1,6 +1,6 @@
-"""Draws performance.png from the benchmark's JSON, and prints the tables of performance.md.
+"""Draws performance.png from the benchmark's JSON, and prints the main table of performance.md.
 
-python docs/chart.py ALL_THREADS.json ONE_THREAD.json AVX2.json
+python docs/chart.py ALL_THREADS.json ONE_THREAD.json
 """
 
 import json
@@ -37,30 +37,24 @@ def draw(rows: Rows) -> None:
     figure.savefig(Path(__file__).with_name("performance.png"), dpi=100)
 
 
-def print_tables(rows: Rows, single: Rows, avx2: Rows) -> None:
-    runs = "All threads | One thread | AVX2"
+def print_table(rows: Rows, single: Rows) -> None:
+    runs = "All threads | One thread"
     print(f"| Row | Target | {runs} | Cases, with their share of the limit |")
-    print("|---|--:|--:|--:|--:|---|")
+    print("|---|--:|--:|--:|---|")
     for name, row in rows.items():
         cases = [
             f"{case_name} {case['ratio']:.2f}"
             + (f" ({case['share_of_limit']:.0%})" if case["share_of_limit"] else "")
             for case_name, case in row["cases"].items()
         ]
-        listed = "; ".join(cases) if len(cases) < 10 else f"{len(cases)} layers"
+        lowest = min(case["ratio"] for case in row["cases"].values())
+        listed = "; ".join(cases) if len(cases) < 10 else f"{len(cases)} layers, from {lowest:.2f}"
         target = f"{row['target']:.3g}" if row["target"] else ""
-        ratios = f"**{row['ratio']:.2f}** | {single[name]['ratio']:.2f} | {avx2[name]['ratio']:.2f}"
+        ratios = f"**{row['ratio']:.2f}** | {single[name]['ratio']:.2f}"
         print(f"| {name} | {target} | {ratios} | {listed} |")
-
-    print(f"\n| Case | {runs} |\n|---|--:|--:|--:|")
-    for name, row in rows.items():
-        for case in row["cases"]:
-            figures = [run[name]["cases"][case]["ratio"] for run in (rows, single, avx2)]
-            if min(figures) < 0.995 and not name.startswith("tenfold"):
-                print(f"| {name}: {case} |" + "".join(f" {figure:.2f} |" for figure in figures))
 
 
 if __name__ == "__main__":
-    all_threads, one_thread, avx2 = map(read, sys.argv[1:])
+    all_threads, one_thread = map(read, sys.argv[1:])
     draw(all_threads)
-    print_tables(all_threads, one_thread, avx2)
+    print_table(all_threads, one_thread)
