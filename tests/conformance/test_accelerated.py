@@ -105,6 +105,12 @@ COMPILED = {
         lambda x, model=nx.accelerate(model): model(x)  # noqa: B008
     ),
     "a scope inside": lambda model, compile: compile(lambda x: nx.accelerated()(model)(x)),
+    "a checkpoint inside": lambda model, compile: compile(
+        checkpointed(nx.accelerate(model), False)
+    ),
+    "a checkpoint outside": lambda model, compile: compile(
+        lambda x, model=nx.accelerate(model): checkpoint(model, x, use_reentrant=False)  # noqa: B008
+    ),
     "a scope outside": lambda model, compile: nx.accelerated()(compile(model)),
 }
 
@@ -112,7 +118,7 @@ COMPILED = {
 @pytest.mark.parametrize("form", COMPILED)
 def test_compiled(form):
     def backend(graph, inputs):
-        graphs.append(graph.code)
+        graphs.append(graph.print_readable(print_output=False))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()

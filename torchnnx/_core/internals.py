@@ -163,6 +163,23 @@ def start_no_graph_at(function: Function) -> Function:
     return function
 
 
+def _push_and_pop(mode: Any) -> None:
+    push_function_mode(mode)
+    pop_function_mode()
+
+
+def announce_to_dynamo(mode: Any) -> None:
+    """It takes a graph's first change of modes for a side effect, which a checkpoint refuses."""
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+        _push_and_pop, mode
+    )
+
+
+def is_compiled_checkpoint(function: Any) -> bool:
+    """Under Dynamo, a mode sees a checkpoint as one call, of this op on the function."""
+    return function is torch.ops.higher_order.tag_activation_checkpoint
+
+
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return keep_dynamo_out(lambda *args: function(*args))
 

@@ -59,7 +59,9 @@ class Redirection(TorchFunctionMode):
     def __init__(self, table: Table) -> None:
         super().__init__()
         self.table, self.routes = table, table.routes
-        if not is_dynamo_compiling():
+        if is_dynamo_compiling():
+            internals.announce_to_dynamo(self)
+        else:
             self.outer_pack = (saved_tensor_hooks() or [None])[0]
             self.outside_functions = forward_grad_enabled()  # which `Function.apply` turns off
 
@@ -67,7 +69,11 @@ class Redirection(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if not is_dynamo_compiling() and saved_tensor_hooks() is not None:
+        if is_dynamo_compiling():
+            if internals.is_compiled_checkpoint(function):
+                again = _Again(self.table, args[0])
+                return function(lambda *a, **k: again(*a, **k), *args[1:], **(kwargs or {}))
+        elif saved_tensor_hooks() is not None:
             self.follow_checkpoint()
         if function in self.routes:
             ready = self.plan(function, args, kwargs or {})
