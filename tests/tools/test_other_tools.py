@@ -126,8 +126,8 @@ def test_quantize_dynamic():
 def test_onnx(dynamo, tmp_path):
     model, (x, _), path = nx.accelerate(make_model()).eval(), batch(), tmp_path / "model.onnx"
     torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=dynamo)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    assert_close(torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), make_model()(x))
+    runtime = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    assert_close(torch.from_numpy(runtime.run(None, {"x": x.numpy()})[0]), make_model()(x))
     assert our_ops(lambda: model(x))
 
 
