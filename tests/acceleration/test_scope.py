@@ -147,7 +147,9 @@ def test_coverage():
 def test_running_a_script(tmp_path):
     (tmp_path / "beside.py").write_text("import torch\nx = torch.ones(1, requires_grad=True)")
     (script := tmp_path / "script.py").write_text(
-        "import sys, beside\nprint(__name__, sys.argv, type(beside.x.tanh().grad_fn).__name__)\nsys.exit(3)"
+        "import sys, beside\n"
+        "print(__name__, sys.argv, type(beside.x.tanh().grad_fn).__name__)\n"
+        "sys.exit(3)"
     )
     command = [sys.executable, "-m", "torchnnx", "run", str(script), "--help", "--", "-x"]
     done = subprocess.run(command, capture_output=True, text=True)
