@@ -32,7 +32,7 @@ warnings.simplefilter("error")
 assert torchnnx.relu(x).tolist() == [1] * 4
 """
 # The rows that have a target on a GPU, which are measured first.
-TARGETED_ROWS = ("penalty", "plain", "PINN", "maxpool", "to order 2", "GPU:")
+TARGETED_ROWS = ("penalty", "plain", "PDE: Laplacian,", "maxpool", "to order 2", "GPU:")
 SUITE = ["conformance", "cuda", "convolution", "pooling", "columns", "activation", "diff", "dropin"]
 SUITE += ["normalization", "attention", "resampling"]
 # By tool, selections from tests/cuda that each get a process. Only long sums use shared memory.

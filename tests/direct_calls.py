@@ -4,6 +4,8 @@ import torch
 from helpers import FLOATS
 from strategies import some_operand
 
+from torchnnx._ops.jet.plan import laplacian_plan
+
 WINDOW = [6, 3, 3, 2, 1, 1, 1, 7, 6, 2, 1, 1, 0, 0]
 X, Y, WEIGHT, JET = (2, 4, 6, 7), (2, 4, 3, 6), (4, 2, 3, 2), (4, 3, 5)
 POOLING = {"window": WINDOW, "channels_last": False}
@@ -12,8 +14,10 @@ POWER = {"scale": Y, **POOLING, "exponent": 1.5, "odd": True}
 CONV = {**POOLING, "groups": 2, "algorithm": "auto"}
 NAMED = {"name": "elu", "first": 1.0, "second": 0.0}
 FUSED = {"x": X, "weight": WEIGHT, "bias": (4,), "parameter": (4,), **CONV, **NAMED}
+PLAN = {"plan": laplacian_plan(2, (0, 1)).text}
+FUNCTION = {"jet": JET, "derivatives": (3, 3, 5), **NAMED, "order": 0, **PLAN}
 STACK = {
-    **{"jet": JET, "parameters": [(2, 5), (2,), (3, 2), None], "summed": 2},
+    **{"jet": JET, "parameters": [(2, 5), (2,), (3, 2), None], **PLAN},
     **{"names": ["tanh", ""], "firsts": [0.0, 0.0], "seconds": [0.0, 0.0]},
 }
 GROUPING = {
@@ -54,9 +58,13 @@ CALLS = {
     "jet_activation": {"jet": JET, **NAMED, "summed": 2},
     "jet_activation_grad": {"jet": JET, "cotangent": JET, **NAMED, "summed": 2},
     "jet_dense": {"jet": JET, "weight": (2, 5), "bias": (2,)},
+    "jet_function": FUNCTION,
+    "jet_function_grad": {**FUNCTION, "cotangent": JET},
+    "jet_product": {"a": JET, "b": JET, **PLAN, "transposed": False},
+    "jet_product_grad": {"a": JET, "b": JET, "cotangent": JET, **PLAN},
     "jet_stack": STACK,
     "jet_stack_grad": {
-        **{"cotangent": (4, 3, 3), "jets": (4, 3, 16), **STACK},
+        **{"cotangent": (4, 3, 3), "jets": (4, 16, 0), **STACK},
         "wanted": [True, True, True, True, False],
     },
     "leaky_relu_with_signs": {"x": X, "slope": 0.2},

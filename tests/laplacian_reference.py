@@ -8,7 +8,7 @@ import torch
 import torchnnx
 
 
-def _gradient(y, x):
+def slope(y, x):
     if not y.requires_grad:
         return torch.zeros_like(x)
     return torch.autograd.grad(y.sum(), x, create_graph=True, materialize_grads=True)[0]
@@ -19,20 +19,21 @@ def nested_laplacian(f, x, dims=None):
     y, batch = f(x.clone()), len(x)
     gradients, traces = [], []
     for column in y.reshape(batch, -1).unbind(1):
-        gradient = _gradient(column, x).reshape(batch, -1)
+        gradient = slope(column, x).reshape(batch, -1)
         coordinates = range(gradient.shape[1]) if dims is None else dims
         gradients.append(gradient)
-        traces.append(
-            sum(_gradient(gradient[:, i], x).reshape(batch, -1)[:, i] for i in coordinates)
-        )
+        traces.append(sum(slope(gradient[:, i], x).reshape(batch, -1)[:, i] for i in coordinates))
     gradient = torch.stack(gradients, 1).reshape(*y.shape, *x.shape[1:])
     return y, gradient, torch.stack(traces, 1).reshape(y.shape)
 
 
-def with_gradients(results, inputs):
+def with_gradients(results, inputs, cotangents=None):
     """The results, then the gradients of a loss that uses all of them."""
-    loss = sum((result * (1 + result / 8).cos()).sum() for result in results)
-    return (*results, *torch.autograd.grad(loss, inputs, materialize_grads=True))
+    weights = cotangents or [(1 + result / 8).cos() for result in results]
+    loss = sum((result * weight).sum() for result, weight in zip(results, weights, strict=True))
+    loss = loss + sum(each.sum() for each in inputs) * 0  # constant results have no graph
+    gradients = torch.autograd.grad(loss, inputs, retain_graph=True, materialize_grads=True)
+    return (*results, *gradients)
 
 
 def check_laplacian(f, x, parameters=(), *, dims=None, reference=None):

@@ -3,7 +3,7 @@
 
 #include <tuple>
 
-#include "bindings/activation.h"
+#include "bindings/jet.h"
 
 namespace torchnnx::bindings {
 
@@ -13,16 +13,17 @@ using GradientList = std::vector<std::pair<OptionalTensor, OptionalTensor>>;
 
 class JetStackCall : public Call {
  public:
-  JetStackCall(const char* function, const Tensor& jet, const LayerList& layers, int64_t summed,
-               const OptionalTensor& saved)
+  // The program takes so many `jets` to as many.
+  JetStackCall(const char* function, const Tensor& jet, const LayerList& layers,
+               const py::bytes& program, int jets, const OptionalTensor& saved)
       : Call(function, jet) {
     require(jet.dtype == DType::float32 || jet.dtype == DType::float64, "the jet",
             "must be float32 or float64");
-    require(jet.rank == 3 && jet.sizes[0] >= 2 && jet.numel() > 0, "the jet",
-            "must be (channels, points, width), with two channels or more and not empty");
-    require(summed >= 0 && summed <= jet.sizes[0] - 2, "summed", "is out of range");
+    require(jet.rank == 3 && jet.numel() > 0, "the jet",
+            "must be (channels, points, width), and not empty");
     require(!layers.empty(), "the layers", "must be one or more");
-    stack = {jet.dtype, jet.sizes[0] - 2, summed, jet.sizes[1], {}, nullptr, nullptr};
+    stack = {jet.dtype, jet.sizes[0], jet.sizes[1], {}, {}, nullptr, nullptr};
+    stack.program = jet_program_of(*this, program, jets * stack.channels, jets * stack.channels);
     stack.jet = rows(jet, "the jet", jet.sizes[2]);
     int64_t inputs = jet.sizes[2];
     for (const auto& [weight, bias, name, first, second] : layers) {
@@ -34,7 +35,8 @@ class JetStackCall : public Call {
                               data(bias, "a bias", {outputs}), activation});
       inputs = outputs;
     }
-    stack.saved = rows(saved, "saved", stack.saved_width());
+    stack.saved = data(saved, "saved",
+                       {stack.channels, round_up(stack.points, kPointGroup), stack.saved_width()});
   }
 
   // Of a contiguous tensor of this shape; null if it is absent.
@@ -48,7 +50,7 @@ class JetStackCall : public Call {
     return tensor->data;
   }
   void* rows(const OptionalTensor& tensor, const char* name, int64_t width) const {
-    return data(tensor, name, {stack.coordinates + 2, stack.points, width});
+    return data(tensor, name, {stack.channels, stack.points, width});
   }
 
   JetStack stack;
@@ -56,8 +58,8 @@ class JetStackCall : public Call {
 
 template <class Kernel>
 void jet_stack(const Tensor& result, const OptionalTensor& saved, const Tensor& jet,
-               const LayerList& layers, int64_t summed) {
-  const JetStackCall call(Kernel::name(), jet, layers, summed, saved);
+               const LayerList& layers, const py::bytes& program) {
+  const JetStackCall call(Kernel::name(), jet, layers, program, 1, saved);
   void* const rows = call.rows(result, "the result", call.stack.layers.back().outputs);
   if (saved) backend::prepare_result(*saved);
   call.run(result, Kernel::function(), call.stack, rows);
@@ -66,8 +68,8 @@ void jet_stack(const Tensor& result, const OptionalTensor& saved, const Tensor& 
 template <class Kernel>
 void jet_stack_grad(const OptionalTensor& jet_gradient, const GradientList& gradients,
                     const Tensor& cotangent, const Tensor& saved, const Tensor& jet,
-                    const LayerList& layers, int64_t summed) {
-  JetStackCall call(Kernel::name(), jet, layers, summed, saved);
+                    const LayerList& layers, const py::bytes& program) {
+  JetStackCall call(Kernel::name(), jet, layers, program, 2, saved);
   call.require(gradients.size() == layers.size(), "the gradients", "must be a pair for each layer");
   for (std::size_t i = 0; i < layers.size(); ++i) {
     JetLayer& layer = call.stack.layers[i];

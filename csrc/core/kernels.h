@@ -5,7 +5,7 @@
 #include "core/attention.h"
 #include "core/columns.h"
 #include "core/convolution.h"
-#include "core/laplacian.h"
+#include "core/jet.h"
 #include "core/normalization.h"
 #include "core/pooling.h"
 #include "core/resampling.h"
@@ -15,7 +15,7 @@
   FAMILY(attention, TORCHNNX_ATTENTION_KERNELS)         \
   FAMILY(columns, TORCHNNX_COLUMN_KERNELS)              \
   FAMILY(convolution, TORCHNNX_CONVOLUTION_KERNELS)     \
-  FAMILY(laplacian, TORCHNNX_LAPLACIAN_KERNELS)         \
+  FAMILY(jet, TORCHNNX_JET_KERNELS)                     \
   FAMILY(normalization, TORCHNNX_NORMALIZATION_KERNELS) \
   FAMILY(pooling, TORCHNNX_POOLING_KERNELS)             \
   FAMILY(resampling, TORCHNNX_RESAMPLING_KERNELS)

@@ -68,7 +68,7 @@ def test_the_composed_forms_pass_too():
         ("activation", "channel_sum"),
         ("columns", "col2im"),
         ("convolution", "conv_filter_grad"),
-        ("laplacian", "jet_activation_grad"),
+        ("jet", "jet_program"),
         ("pooling", "maxpool_scatter"),
     ],
 )

@@ -1,6 +1,7 @@
 """The kernel that takes a jet through a whole `Sequential`, on enough points for many chunks."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torchnnx
 from torchnnx._kernels import backend
+from torchnnx._ops.jet import programs
+from torchnnx._ops.jet.plan import laplacian_plan
+from torchnnx._ops.jet.stack import JetStack
 
 
 def mlp(*widths):
@@ -70,6 +74,10 @@ def build(case, dtype):
     return model, x, [x, *[each for each in model.parameters() if each.requires_grad]]
 
 
+def one_by_one():
+    return mock.patch.object(JetStack, "fits", return_value=False)
+
+
 def step(f, x, inputs, **options):
     results = torchnnx.laplacian(f, x)
     return *results, *grad(sum(each.sin().mean() for each in results), inputs, **options)
@@ -79,7 +87,8 @@ def step(f, x, inputs, **options):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_it_matches_the_layers_one_by_one(isa, launches, case, dtype):
     model, x, inputs = build(case, dtype)
-    expected = step(lambda x: model(x), x, inputs)
+    with one_by_one():
+        expected = step(model, x, inputs)
     assert_close(step(model, x, inputs), expected)
     assert_close(step(model, x, inputs[1:])[3:], expected[4:])
     assert_close(step(model, x, x)[3], expected[3])
@@ -96,7 +105,9 @@ def test_its_gradients_are_differentiable(case):
         first = step(f, x, inputs, create_graph=True)[3:]
         return first, grad(sum(each.square().sum() for each in first), inputs)
 
-    assert_close(second_order(model), second_order(lambda x: model(x)))
+    with one_by_one():
+        expected = second_order(model)
+    assert_close(second_order(model), expected)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -138,7 +149,9 @@ def test_under_a_checkpoint_and_with_batched_cotangents():
         z = torchnnx.laplacian(f, x).laplacian
         return [grad(each, inputs, cotangents, is_grads_batched=True) for each in (y, z)]
 
-    assert_close(gradients(model), gradients(lambda x: model(x)))
+    with one_by_one():
+        expected = gradients(model)
+    assert_close((gradients(model), gradients(lambda x: model(x))), (expected, expected))
 
 
 def test_a_changed_weight_is_noticed():
@@ -152,11 +165,12 @@ def test_a_changed_weight_is_noticed():
 
 def test_the_kernel_refuses_tensors_that_do_not_fit():
     ones = torch.ones
-    good = {"result": ones(4, 9, 5), "saved": ones(4, 9, 16), "jet": ones(4, 9, 2)}
-    good |= {"weight": ones(5, 2), "bias": ones(5)}
+    good = {"result": ones(4, 9, 5), "saved": ones(4, 16, 5), "jet": ones(4, 9, 17)}
+    good |= {"weight": ones(5, 17), "bias": ones(5)}
 
     def call(result, saved, jet, weight, bias):
-        backend.cpu.jet_stack(result, saved, jet, [(weight, bias, "tanh", 0.0, 0.0)], 2)
+        program = programs.activation(laplacian_plan(2, (0, 1)).text)
+        backend.cpu.jet_stack(result, saved, jet, [(weight, bias, "tanh", 0.0, 0.0)], program)
 
     call(**good)
     for name, tensor in good.items():

@@ -1,4 +1,4 @@
-"""The fused activation of a jet, its fused gradient, and the linear layer."""
+"""The kernels on jets: a function, a product, their fused gradients, and the linear layer."""
 
 import pytest
 import torch
@@ -7,8 +7,12 @@ from helpers import FLOATS, check_derivatives, laid_out, random
 from torchnnx._activation_table import ROWS, Formula
 from torchnnx._kernels import backend
 from torchnnx._ops.activation.pointwise import at
-from torchnnx._ops.laplacian.activation import jet_activation, jet_activation_grad
-from torchnnx._ops.laplacian.dense import jet_dense
+from torchnnx._ops.jet import programs
+from torchnnx._ops.jet.dense import jet_dense
+from torchnnx._ops.jet.elementwise import NO_FORMULA, activated, jet_function, jet_product
+from torchnnx._ops.jet.plan import plan_for, single
+
+PLAN = plan_for((single((0, 0, 1)), (((0, 0, 0, 0), 1.0), ((1, 1), -0.5))))
 
 
 def by_formula(jet, named, summed):
@@ -22,8 +26,8 @@ def compare(jet, cotangent, named, summed):
     value = by_formula(exact, named, summed)
     expected = value, *torch.autograd.grad(value, exact, cotangent.double())
     actual = (
-        jet_activation(jet, Formula(*named), summed),
-        jet_activation_grad(jet, cotangent, Formula(*named), summed),
+        torch.ops.torchnnx.jet_activation(jet, *named, summed),
+        torch.ops.torchnnx.jet_activation_grad(jet, cotangent, *named, summed),
     )
     epsilon = torch.finfo(jet.dtype).eps
     tolerance = epsilon if jet.itemsize == 2 else 64 * epsilon  # half types round once
@@ -55,9 +59,52 @@ def test_strides_and_odd_offsets():
 @pytest.mark.parametrize("summed", [1, 3])
 def test_activation_derivatives(summed):
     jet, cotangent = (random(5, 2, 2, requires_grad=True) for _ in range(2))
-    options = (Formula("tanh"), summed)
-    check_derivatives(lambda jet: jet_activation(jet, *options), (jet,))
-    check_derivatives(lambda *both: jet_activation_grad(*both, *options), (jet, cotangent))
+    options, ops = ("tanh", 0.0, 0.0, summed), torch.ops.torchnnx
+    check_derivatives(lambda jet: ops.jet_activation(jet, *options), (jet,))
+    check_derivatives(lambda *both: ops.jet_activation_grad(*both, *options), (jet, cotangent))
+
+
+def with_gradients(y, *inputs, **options):
+    cotangent = torch.arange(y.numel()).view(y.shape).cos().to(y.dtype)
+    return y, *torch.autograd.grad(y, inputs, cotangent, **options)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_every_activation_to_order_4(name, isa):
+    """Fused, against its list of derivatives, and against the sum over Faà di Bruno's terms."""
+    jet, formula = random(len(PLAN), 71, requires_grad=True), Formula(name, 0.5, 2.0)
+    f = [at(jet[0], formula, dim=0).along((), n) for n in range(5)]
+    terms = [
+        [w * f[len(path)] * jet[[*path]].prod(0) for path, w in each.items()]
+        for each in PLAN.faa_di_bruno
+    ]
+    expected = with_gradients(torch.stack([f[0], *map(sum, terms[1:])]), jet, retain_graph=True)
+    listed = jet_function(jet, torch.stack(f), NO_FORMULA, 0, PLAN.text)
+    for y in (activated(jet, formula, PLAN.text), listed):
+        torch.testing.assert_close(with_gradients(y, jet), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("size", [0, 1, 63, 2051])
+def test_product(size, dtype, isa):
+    a, b = (random(len(PLAN), size, dtype=dtype, requires_grad=True) for _ in range(2))
+    x, y = (each.detach().double().requires_grad_() for each in (a, b))
+    exact = torch.stack([sum(w * x[i] * y[j] for i, j, w in terms) for terms in PLAN.leibniz])
+    cotangent, product = torch.randn_like(a), jet_product(a, b, PLAN.text, False)
+    actual = product, *torch.autograd.grad(product, (a, b), cotangent)
+    expected = exact, *torch.autograd.grad(exact, (x, y), cotangent.double())
+    tolerance = torch.finfo(dtype).eps * (1 if a.itemsize == 2 else 64)
+    torch.testing.assert_close(actual, expected, check_dtype=False, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.gradcheck
+def test_derivatives_of_a_product_and_of_a_function():
+    plan = plan_for((single((0, 0, 1)),)).text
+    a, b, f = (random(count, 2, requires_grad=True) for count in (6, 6, 4))
+    for transposed in (False, True):
+        check_derivatives(lambda a, b, t=transposed: jet_product(a, b, plan, t), (a, b))
+    check_derivatives(lambda a, f: jet_function(a, f, NO_FORMULA, 0, plan), (a, f))
+    check_derivatives(lambda a: activated(a, Formula("tanh"), plan, 1), (a,))
 
 
 @pytest.mark.gradcheck
@@ -75,19 +122,25 @@ def test_dense_under_vmap(dims):
     torch.testing.assert_close(torch.vmap(jet_dense, dims)(*args), expected)
 
 
+FIRST = programs.FIRST_OPERAND
+
+
 @pytest.mark.parametrize(
-    ("jet", "cotangent", "name", "summed"),
+    ("operand", "terms", "name"),
     [
-        ((4, 8), (4, 7), "tanh", 1),
-        ((4, 8), (3, 8), "tanh", 1),
-        ((1, 8), (1, 8), "tanh", 0),
-        ((), (), "tanh", 0),
-        ((4, 8), (4, 8), "tanh", 3),
-        ((4, 8), (4, 8), "tanh", -1),
-        ((4, 8), (4, 8), "unknown", 1),
+        ((1, 7), [(FIRST, 0, FIRST + 1)], ""),
+        ((), [(FIRST, 0, FIRST + 1)], ""),
+        ((1, 8), [], ""),
+        ((1, 8), [(FIRST + 1, 0, FIRST + 1)], ""),
+        ((1, 8), [(-1, 0, FIRST + 1)], ""),
+        ((1, 8), [(FIRST, 0, FIRST)], ""),
+        ((1, 8), [(FIRST, 0, FIRST + 2)], ""),
+        ((1, 8), [(FIRST, 0, 2**30)], ""),
+        ((1, 8), [(FIRST, 1, FIRST + 1)], "unknown"),
     ],
 )
-def test_the_binary_refuses_what_does_not_fit(jet, cotangent, name, summed):
-    result, jet, cotangent = (torch.zeros(shape, device="cpu") for shape in (jet, jet, cotangent))
-    with pytest.raises(ValueError, match="jet_activation_grad"):
-        backend.cpu.jet_activation_grad(result, jet, cotangent, name, 0.0, 0.0, summed)
+def test_the_binary_refuses_what_does_not_fit(operand, terms, name):
+    result, jet = (torch.zeros(shape, device="cpu") for shape in ((1, 8), operand))
+    program = b"".join(programs.TERM.pack(1, *term, 0) for term in terms)
+    with pytest.raises(ValueError, match="jet_program"):
+        backend.cpu.jet_program([result], [jet], program, name, 0.0, 0.0)

@@ -53,15 +53,15 @@ def test_each_layer_is_one_kernel_each_way(converted, wrap):
         torchnnx.laplacian(wrap(model), random(5, 3)).laplacian.sum().backward()
     counts = {
         "torchnnx::jet_dense": 3,
-        "torchnnx::jet_activation": 2,
-        "torchnnx::jet_activation_grad": 2,
+        "torchnnx::jet_function": 2,
+        "torchnnx::jet_function_grad": 2,
         "torchnnx::conv_filter_grad": 3,
         "torchnnx::conv_data_grad": 2,
         "aten::tanh": 0,
         "aten::addmm": 0,
         "aten::mm": 0,
     }
-    if wrap(model) is model and runs_cpu_kernels(random(1)):  # a bare stack is one kernel in all
+    if runs_cpu_kernels(random(1)):  # there a chain is one kernel in all
         counts = dict.fromkeys(counts, 0) | {
             "torchnnx::jet_stack": 1,
             "torchnnx::jet_stack_grad": 1,

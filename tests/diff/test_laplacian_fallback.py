@@ -65,6 +65,13 @@ def changes_data(x):
     return h.sin()
 
 
+def changes_a_constant(x):
+    shift = torch.ones_like(x)
+    h = x + shift
+    shift += 1
+    return h.sin() * shift
+
+
 def hooks_a_gradient(x):
     h = x * 2
     h.register_hook(lambda gradient: gradient.clone())
@@ -84,17 +91,19 @@ def takes_a_gradient(x):
 CASES = [
     (lambda x: x.lgamma() * x, "lgamma"),
     (lambda x: torch.cumprod(x, 1).sort(1)[0], "cumprod"),
-    (lambda x: x.amax(1, keepdim=True) * x + x.var(1, keepdim=True), "amax"),
+    (lambda x: torch.linalg.eigvalsh(x[:, None] * x[..., None] + x.diag_embed()), "eigvalsh"),
+    (lambda x: x[torch.arange(3), torch.tensor([2, 0, 0])][:, None] * x, "getitem"),
+    (lambda x: torch.cummax(x.sin(), 1)[0].lgamma() + torch.special.xlogy(x, x.exp()), "xlogy"),
+    (lambda x: torch.special.xlogy(h := x.exp(), (h + 2).lgamma()), "xlogy"),
     (lambda x: torch.fft.fft(x).abs(), "fft"),
     (lambda x: (x * torch.tensor(1j)).exp().real, "mul"),
     (lambda x: (x * 1j).exp().real, "mul"),
     (lambda x: torch.div(x, 0.3, rounding_mode="floor") * x, "div"),
     (lambda x: x.tanh_().mul(2).lgamma_(), "lgamma_"),
-    (lambda x: torchnnx.maxpool(x[:, None], 2, 1)[:, 0, [0, 1, 1]], "maxpool"),
     (lambda x: F.rrelu(x, training=True) * x, "rrelu"),
     (lambda x: Cube.apply(x) * x, "Cube"),
     (lambda x: Reversed.apply(x), "Reversed"),
-    (lambda x: checkpoint(lambda h: h.sin() * h, x, use_reentrant=False), "sin"),
+    (lambda x: checkpoint(lambda h: h.lgamma() * h, x, use_reentrant=False), "lgamma"),
     (lambda x: torch.vmap(lambda row: row.sin() * row)(x), "torch.func"),
     (lambda x: torch.func.grad(lambda h: (h * x).sin().sum())(x), "torch.func"),
     (lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1], "torch.func"),
@@ -103,11 +112,11 @@ CASES = [
     (changes_without_grad, "in-place"),
     (changes_data, "data"),
     (hooks_a_gradient, "register_hook"),
-    (lambda x: x.T.tanh().T.view(-1).view(3, 3), "view"),
+    (changes_a_constant, "add"),
     (lambda x: torch.lgamma(input=x), "lgamma"),
-    (fills_a_view, "view"),
+    (fills_a_view, "in-place"),
     (takes_a_gradient, "autograd.grad"),
-    (lambda x: torchnnx.batched_jacobian(lambda h: h.sin().prod(1), x), "autograd.grad"),
+    (lambda x: torchnnx.value_and_vjp(torch.sin, x, x)[1], "autograd.grad"),
     # These mix the rows, so there is no right answer but to agree with nested autograd.
     (lambda x: (x - x.mean(0)).sin(), "mean"),
     (lambda x: x * x.sum(), "sum"),
@@ -118,7 +127,8 @@ CASES = [
     (lambda x: x * x[:, 0], "mul"),
     (lambda x: x @ x, "matmul"),
     (lambda x: F.linear(x.T, torch.ones_like(x)).sin(), "linear"),
-    (lambda x: x.T.reshape(-1).view(3, 3).sin(), "reshape"),
+    (lambda x: x.T.reshape(-1).view(3, 3).sin(), "linear"),
+    (lambda x: torchnnx.softmax(x, 0), "torchnnx.softmax"),
     (lambda x: torch.cat([x, x * x])[3:] * x, "cat"),
     (lambda x: x.softmax(0), "softmax"),
 ]
@@ -135,10 +145,27 @@ def test_op_without_a_rule(middle, cause):
         assert any(cause in op for op in ops), ops
 
 
-def test_the_warning_names_the_first_op_at_the_callers_line():
+def test_the_warning_names_the_ops_at_the_callers_line():
     with pytest.warns(torchnnx.LaplacianFallbackWarning, match="torch.lgamma as f") as caught:
         torchnnx.laplacian(lambda x: torch.lgamma(x).digamma().sin(), torch.rand(2, 2))
-    assert (caught[0].message.ops, caught[0].filename) == (("torch.lgamma",), __file__)
+    assert caught[0].message.ops == ("torch.lgamma", "torch.Tensor.digamma")
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("f", "cause"),
+    [
+        (
+            lambda x: x.softmax(0),
+            r"torch.Tensor.softmax as f uses it \(it mixes the rows.*all of f",
+        ),
+        (lambda x: F.prelu(x[:, None], x[0, :1]), "mixes the rows"),
+        (lambda x: torch.div(x, 2, rounding_mode="floor"), r"\(it rounds\).*that part of f"),
+    ],
+)
+def test_the_warning_gives_the_cause(f, cause):
+    with pytest.warns(torchnnx.LaplacianFallbackWarning, match=cause):
+        torchnnx.laplacian(f, torch.rand(2, 2))
 
 
 def test_fallback_with_the_batch_on_another_axis():

@@ -7,11 +7,18 @@ import torch
 import torch.nn.functional as F
 from helpers import random
 from laplacian_reference import check_laplacian, mlp
+from taylor_reference import check_partials
 from torch import nn
 
 import torchnnx
 from torchnnx._activation_table import PUBLIC_ROWS
-from torchnnx.diff.rules.arithmetic import POINTWISE
+
+POINTWISE = """
+    abs acos acosh addcdiv addcmul arccos arcsin arctan arctan2 asin asinh atan atan2 atanh clamp
+    clamp_max clamp_min clip cos cosh erf erfc exp exp2 expm1 fmod hardshrink hypot lerp log log10
+    log1p log2 logaddexp logit maximum minimum pow reciprocal remainder rsqrt sinc sinh sqrt tan
+    threshold __mod__ __pow__ __rpow__
+""".split()  # noqa: SIM905
 
 NAMES = {"torch": torch, "F": F, "torchnnx": torchnnx, "operator": operator}
 # Of x, (B, 3), and a learned w, (3, 3).
@@ -111,6 +118,40 @@ torchnnx.adaptive_meanpool(x.sin()[:, None], 2) * torchnnx.adaptive_meanpool(x[:
 torchnnx.attention(x.sin()[:, None], w, w.T, x[:, None] * 2, 0.3)
 torchnnx.attention(w[None], w[None], x.sin()[..., None], torch.eye(3).flip(0).triu() > 0)
 (w @ x[..., None].expand(-1, 3, 2)).view(-1, 6)
+x.sin().gather(1, (x > 0).long()) * x.take_along_dim(x.argsort(1), 1)
+x.index_add(1, torch.tensor([2, 0, 2]), x.sin(), alpha=2).sin()
+torch.zeros_like(x).index_add_(1, torch.tensor([1]), x[:, :1]).sin()
+x.scatter_add(1, (x > 0).long(), x.sin() * w[0]) ** 2
+torch.linalg.cross(x, x.sin()) + x.cross(w[:1], dim=1) * torch.cross(w[:1], x, 1)
+(x[:, None] * x.sin()[..., None]).triu() + (x[:, None] * w).tril(-1).sin()
+x.sin().amax(1) * x.amin(-1) + (x * w[0]).max(1).values * x.min(1, True)[0][:, 0]
+torch.cat([x, x], 1).sin().amax(1)
+x.var(1) * x.sin().std(-1, correction=0) + torch.var(x * x, 1, False, True)[:, 0]
+x.norm(3, 1) * x.norm(p=1, dim=1)
+torch.linalg.slogdet(x[:, None].sin() * w + x.diag_embed())[1]
+(x.exp().diag_embed() + w @ w.T).logdet()
+(x[:, None].sin() * w + x.diag_embed()).det()
+(torch.cat([x, x.cos()], 1).diag_embed() + w.repeat(2, 2)).det()
+torch.linalg.inv(x.exp().diag_embed() + w @ w.T)
+torch.linalg.solve(x.exp().diag_embed() + w @ w.T, x.sin()[..., None])
+torch.linalg.solve((x.exp().diag_embed() + w @ w.T)[:, None], x.sin()[:, None])
+torch.linalg.solve(w @ w.T + torch.eye(3), x.sin()[:, None], left=False)
+torch.einsum("bi,bj,ij,bj->bi", x, x.sin(), w, x)
+F.linear(x, x.new_ones(1, 3), x.sin()[:, :1])
+(F.linear(x, w) * w[0] - w[1]).tanh() + (1 - F.linear(x, w, w[2]) / 3).sin()
+x.floor() * x.sign() * x.frac() * x.clamp(max=x.cos())
+w.type_as(x)[0] * w[0].expand_as(x) * x.sin()
+F.max_pool1d(x.sin()[:, None], 2, 1) * F.avg_pool1d(x[:, None], 2, 1)
+F.conv_transpose1d(x.sin()[:, None], w[None, :, :2], w[0]).sin()
+F.pad(x.sin(), (1, 1), value=2.0) * F.pad(x[:, None], (1, 1), "reflect")[:, 0]
+F.interpolate(x.sin()[:, None], 5, mode="linear")
+F.dropout1d(x.sin()[..., None], 0.5) * x[:, None]
+torchnnx.maxpool(x.sin()[:, None], 2, 1) * torchnnx.meanpool(x[:, None] * w, 2, 1)
+torchnnx.lpnormpool(x.sin()[:, None], 3, 2, 1)
+torchnnx.col2im(torchnnx.im2col(x[:, None] * w, 2).sin(), (3,), 2)
+torchnnx.conv_transpose(x.sin()[:, None], w[None, :, :2], w[0]).sin()
+torchnnx.laplacian(lambda h: F.linear(h, w).tanh() * h, x).laplacian
+x.sin().T.reshape(-1).cos().view(3, -1).T
 x.sin() * x.detach() * (x > 0) * x.abs().max().item()
 """.strip().splitlines()
 
@@ -125,6 +166,12 @@ def test_expression(text):
     w = random(3, 3, requires_grad=True)
     for batch, dims in ((4, None), (3, [2, 0]), (1, [0])):
         assert check_laplacian(expression(text, w), random(batch, 3), [w], dims=dims) == []
+
+
+@pytest.mark.parametrize("text", EXPRESSIONS)
+def test_expression_to_order_4(text):
+    w, terms = random(3, 3, requires_grad=True), [(0, 2, 2), {(0, 0, 1, 1): 1, (1, 2): -2, (0,): 1}]
+    assert check_partials(expression(text, w), random(2, 3), [w], *terms, tolerance=1e-8) == []
 
 
 @pytest.mark.parametrize("name", POINTWISE)
@@ -197,8 +244,3 @@ def test_input_of_any_rank(shape):
     f = expression("(x * x.flip(-1) if x.ndim > 1 else x).sin()", None)
     assert check_laplacian(f, random(*shape, layout="strided")) == []
     assert check_laplacian(f, random(*shape), dims=[-1]) == []
-
-
-def test_norm_has_finite_derivatives_at_zero():
-    result = torchnnx.laplacian(lambda x: x.norm(dim=1), torch.zeros(2, 3))
-    assert all((part == 0).all() for part in result)

@@ -104,9 +104,9 @@ def test_a_checkpoint_recomputes_on_our_ops(helper):
     assert_close(outcome(HELPERS[helper], checkpointed), expected)
 
 
-@pytest.mark.parametrize("layer", sorted(LAYERS.keys() - {"BatchNorm", "MultiheadAttention"}))
+@pytest.mark.parametrize("layer", sorted(LAYERS.keys() - {"BatchNorm"}))
 def test_the_laplacian_has_a_rule(layer):
-    """Batch norm mixes the rows, and stock's multi-head code merges their axis with another."""
+    """Batch norm mixes the rows."""
     w = random(4, requires_grad=True)
     ours, formula = (lambda x, f=f: f(x[:, :, None] * x[:, None].cos(), w) for f in LAYERS[layer])
     assert check_laplacian(ours, random(3, 4), [w], reference=formula) == []

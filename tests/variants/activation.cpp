@@ -51,37 +51,51 @@ void run_derivatives(Driver& driver, const Activation& activation, bool learns, 
   }
 }
 
+// From `channels` operand rows to as many results: a derivative times a row, plus a product of two.
+JetProgram some_program(int channels, int derivatives) {
+  JetProgram program{{}, kFirstOperandRow + 2 * channels, derivatives};
+  for (int i = 0; i < channels; ++i) {
+    const int row = kFirstOperandRow + i;
+    program.terms.push_back({1, 1 + i % derivatives, row, -1, 2});
+    program.terms.push_back({0.5, kFirstOperandRow, row, row + channels, 3});
+  }
+  return program;
+}
+
 void run_jets(Driver& driver, const Activation& activation, DType dtype) {
-  constexpr int64_t kCoordinates = 3, kSummed = 2, kElements = 147;
-  const auto rows = [&] { return matrix(dtype, kCoordinates + 2, kElements); };
-  const Array jet = rows().randomize(1.5), cotangent = rows().randomize(1), result = rows(),
-              gradient = rows();
-  JetActivation op{activation, dtype, kCoordinates, kSummed, kElements, jet.data, result.data};
-  driver.kernels.jet_activation(driver.context, op);
-  driver.check("the jet", result, kRounded);
-  op.result = gradient.data;
-  driver.kernels.jet_activation_grad(driver.context, op, cotangent.data);
-  driver.check("the jet's gradient", gradient, kRounded);
+  constexpr int kElements = 147;
+  for (const int channels : {4, kJetDerivatives}) {
+    const Array jet = matrix(dtype, channels, kElements).randomize(1.5),
+                result = matrix(dtype, channels, kElements);
+    driver.kernels.jet_program(
+        driver.context, some_program(channels, channels),
+        {dtype, kElements, activation, {{jet.data, channels}}, {{result.data, channels}}});
+    driver.check("the jet", result, channels > 4 ? kCancelling : kRounded);
+  }
 }
 
 void run_jet_stack(Driver& driver, DType dtype) {
   driver.begin("a stack of layers", dtype);
-  constexpr int64_t kRows = 4 * 45, kInputs = 3, kHidden = 21, kOutputs = 2;
+  constexpr int64_t kChannels = 4, kPoints = 45, kRows = kChannels * kPoints;
+  constexpr int64_t kInputs = kFewInputs + 1, kHidden = 21, kOutputs = 2;
   const auto input = [&](int64_t rows, int64_t columns) {
-    return matrix(dtype, rows, columns).quarters();
+    return matrix(dtype, rows, columns).randomize(1, 1);  // every sum is exact
   };
   const Array jet = input(kRows, kInputs), cotangent = input(kRows, kOutputs),
               first = input(kHidden, kInputs), second = input(kOutputs, kHidden),
-              bias = input(1, kHidden), saved = matrix(dtype, kRows, 2 * kSavedMultiple);
+              bias = input(1, kHidden),
+              saved = matrix(dtype, kChannels * round_up(kPoints, kPointGroup), kHidden);
   const Array result = matrix(dtype, kRows, kOutputs), by_jet = matrix(dtype, kRows, kInputs),
               by_first = matrix(dtype, kHidden, kInputs), by_bias = matrix(dtype, 1, kHidden);
   const JetLayer hidden{
       kInputs,       kHidden,     first.data, bias.data, {maths::index_of("relu")},
       by_first.data, by_bias.data};
   const JetLayer last{kHidden, kOutputs, second.data, nullptr, {}};
-  const JetStack stack{dtype, 2, 2, kRows / 4, {hidden, last}, jet.data, saved.data};
+  JetStack stack{dtype,    kChannels, kPoints, {hidden, last}, some_program(kChannels, 2),
+                 jet.data, saved.data};
   driver.kernels.jet_stack(driver.context, stack, result.data);
   driver.check("the jet", result);
+  stack.program = some_program(2 * kChannels, 2);
   driver.kernels.jet_stack_grad(driver.context, stack, cotangent.data, by_jet.data);
   for (const Array& gradient : {by_jet, by_first, by_bias}) driver.check("a gradient", gradient);
 }

@@ -27,6 +27,7 @@ def _private(path: str) -> Any:
 SingleLevelFunction = _private("autograd.function._SingleLevelFunction")
 LeafNode = _private("_C._functions.AccumulateGrad")
 transforms_active = _private("_C._are_functorch_transforms_active")
+transform_level = _private("_C._functorch.maybe_current_level")
 forward_grad_enabled = _private("_C._is_fwd_grad_enabled")
 forward_grad_mode = _private("autograd.forward_ad._set_fwd_grad_enabled")
 unpack_dual = _private("_unpack_dual")
@@ -78,7 +79,6 @@ _FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
 _below_autograd = _private("_C._AutoDispatchBelowAutograd")
 _set_grad_enabled = _private("_C._set_grad_enabled")
 _set_forward_grad_enabled = _private("_C._set_fwd_grad_enabled")
-_transform_level = _private("_C._functorch.maybe_current_level")
 _innermost_transform = _private("_C._functorch.peek_interpreter_stack")
 _as_vmap = _private("_C._functorch.CVmapInterpreterPtr")
 _BATCHED = _private("_C.DispatchKeySet")(_private("_C.DispatchKey.FuncTorchBatched"))
@@ -194,7 +194,7 @@ def cotangent_elements(node: Any) -> int:
 
 
 def write_count(tensor: Tensor) -> int:
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def hooks_saved_tensors() -> bool:
@@ -203,11 +203,6 @@ def hooks_saved_tensors() -> bool:
     They may hand back anything, and a recomputation must save the same tensors in any context.
     """
     return _saved_tensor_hooks(True) is not None
-
-
-def autograd_context() -> tuple[Any, ...]:
-    """Changes when a transform, a level of dual tensors or a checkpoint is entered."""
-    return _transform_level(), forward_ad._current_level, _saved_tensor_hooks(True)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -108,18 +108,14 @@ class Kernels(Protocol):
         /,
     ) -> None: ...
     def channel_sum(self, result: Tensor, x: Tensor, dim: int, /) -> None: ...
-    def jet_activation(
-        self, result: Tensor, jet: Tensor, name: str, first: float, second: float, summed: int, /
-    ) -> None: ...
-    def jet_activation_grad(
+    def jet_program(
         self,
-        result: Tensor,
-        jet: Tensor,
-        cotangent: Tensor,
+        results: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        program: bytes,
         name: str,
         first: float,
         second: float,
-        summed: int,
         /,
     ) -> None: ...
     def normalize(
@@ -167,7 +163,7 @@ class CpuKernels(Kernels, Protocol):
         saved: Tensor | None,
         jet: Tensor,
         layers: Sequence[tuple[Tensor, Tensor | None, str, float, float]],
-        summed: int,
+        program: bytes,
         /,
     ) -> None: ...
     def jet_stack_grad(
@@ -178,7 +174,7 @@ class CpuKernels(Kernels, Protocol):
         saved: Tensor,
         jet: Tensor,
         layers: Sequence[tuple[Tensor, Tensor | None, str, float, float]],
-        summed: int,
+        program: bytes,
         /,
     ) -> None: ...
     def signed_scale(

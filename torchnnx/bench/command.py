@@ -10,7 +10,18 @@ from typing import Any
 import torch
 
 import torchnnx
-from torchnnx.bench import families, gpu, hessians, host, kernels, passing, shapes, startup, steps
+from torchnnx.bench import (
+    families,
+    gpu,
+    hessians,
+    host,
+    kernels,
+    passing,
+    pdes,
+    shapes,
+    startup,
+    steps,
+)
 from torchnnx.bench.measure import MismatchError, Row, measure
 
 STARTUP, PASSING = "first gradient after import", "calls that stay stock"
@@ -101,6 +112,8 @@ def _print_row(row: dict[str, Any]) -> None:
         line = f"  {name:<26}{times}{case['ratio']:7.2f}x"
         if case["share_of_limit"]:
             line += f"{case['share_of_limit']:8.0%}"
+        if case["peak_bytes"]:
+            line += "  peak {:.1f} : {:.1f} MiB".format(*[n / 2**20 for n in case["peak_bytes"]])
         print(
             line + "".join(f"  {peer} {ratio:.2f}x" for peer, ratio in case["peers"].items()),
             flush=True,
@@ -189,6 +202,7 @@ def _run_networks(options: argparse.Namespace) -> None:
 
 def _run_rows(options: argparse.Namespace) -> None:
     every_row = kernels.rows() + families.rows() + hessians.rows() + steps.rows(options.compile)
+    every_row += pdes.rows(options.compile)
     named = any(part.upper().startswith(gpu.PREFIX) for part in options.filters)
     if named or options.device != "cpu":
         every_row += gpu.rows()

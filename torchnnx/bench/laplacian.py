@@ -1,7 +1,6 @@
 """`python -m torchnnx.bench.laplacian`: a PINN step's time and memory by input dimension."""
 
 import functools
-import itertools
 from collections.abc import Callable
 
 import torch
@@ -9,11 +8,12 @@ from torch import Tensor, nn
 
 import torchnnx
 from torchnnx.bench.measure import best_times, peak_bytes
-from torchnnx.bench.steps import nested_laplacian
+from torchnnx.bench.pde_models import mlp
+from torchnnx.bench.pdes import nested_laplacian
 
 POINTS, WIDTH = 1024, 64
 METHODS: dict[str, Callable[[nn.Module, Tensor], Tensor]] = {
-    "nested autograd": nested_laplacian,
+    "nested autograd": lambda model, x: nested_laplacian(model, x.detach().requires_grad_()),
     "Sequential": lambda model, x: torchnnx.laplacian(model, x).laplacian,
     "free-form": lambda model, x: torchnnx.laplacian(lambda x: model(x), x).laplacian,
 }
@@ -29,9 +29,7 @@ def main() -> None:
         f"tanh MLP d-{WIDTH}-{WIDTH}-{WIDTH}-1, {POINTS} points, {torch.get_num_threads()} threads"
     )
     for inputs in (2, 10, 50):
-        widths = itertools.pairwise([inputs, WIDTH, WIDTH, WIDTH])
-        hidden = [layer for pair in widths for layer in (nn.Linear(*pair), nn.Tanh())]
-        model, x = nn.Sequential(*hidden, nn.Linear(WIDTH, 1)), torch.randn(POINTS, inputs)
+        model, x = mlp(inputs, WIDTH, WIDTH, WIDTH, 1), torch.randn(POINTS, inputs)
         runs = [functools.partial(_step, method, model, x) for method in METHODS]
         times = best_times(runs, 1.5, x.device)
         for method, run, seconds in zip(METHODS, runs, times, strict=True):

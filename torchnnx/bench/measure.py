@@ -26,6 +26,7 @@ class Trial:
     bytes_moved: int = 0
     flops: float = 0
     tolerance: float = 1e-4  # of the error's norm, relative to the result's
+    shows_memory: bool = False
 
 
 @dataclass
@@ -121,4 +122,5 @@ def measure(trial: Trial, seconds: float, device: torch.device) -> dict[str, Any
         "ratio": stock / ours,
         "peers": {name: peer / ours for name, peer in zip(trial.peers, peers, strict=False)},
         "share_of_limit": worth * others[-1] / ours if trial.flops or trial.bytes_moved else None,
+        "peak_bytes": [*map(peak_bytes, runs[:2])] if trial.shows_memory else None,
     }

@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,11 +15,6 @@ from torchnnx.bench.kernels import filling, random, row, with_cudnn_peer
 from torchnnx.bench.measure import Row, Run, Trial
 
 Critic = Callable[[Tensor], Tensor]
-PINNS = {
-    "2-10-10-1": ((2, 10, 10, 1), 4096),
-    "2-64-64-64-1": ((2, 64, 64, 64, 1), 4096),
-    "10-128-128-128-1": ((10, 128, 128, 128, 1), 1024),
-}
 
 
 def _activated(*args: Any, **options: Any) -> list[nn.Module]:
@@ -135,43 +130,6 @@ def critic_step(
     return with_cudnn_peer(trial, device)
 
 
-def nested_laplacian(model: nn.Module, x: Tensor) -> Tensor:
-    x = x.detach().requires_grad_()
-    (slope,) = grad(model(x).sum(), x, create_graph=True)
-    terms = [grad(slope[:, i].sum(), x, create_graph=True)[0][:, i] for i in range(x.shape[1])]
-    return torch.stack(terms).sum(0)
-
-
-def _functional_laplacian(model: nn.Module, x: Tensor) -> Tensor:
-    _, pullback = torch.func.vjp(torch.func.grad(lambda x: model(x).sum()), x)[:2]
-    directions = torch.eye(x.shape[1], device=x.device)[:, None].expand(-1, *x.shape)
-    return (torch.func.vmap(pullback)(directions)[0] * directions).sum((0, 2))
-
-
-def pinn_step(
-    case: tuple[Sequence[int], int], device: torch.device, compile_peer: bool = False
-) -> Trial:
-    widths, points = case
-    layers = [
-        layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.Tanh())
-    ]
-    model, x = (
-        nn.Sequential(*layers[:-1]).to(device),
-        random(filling((points, widths[0]), device), device),
-    )
-    source = x.sin().prod(1)
-
-    def step(laplacian: Callable[[nn.Module, Tensor], Tensor]) -> Run:
-        return _parameter_gradients(model, lambda: (laplacian(model, x) - source).square().mean())
-
-    ours = step(lambda model, x: torchnnx.laplacian(model, x).laplacian[:, 0])
-    trial = Trial(ours, [step(nested_laplacian)], tolerance=1e-3)
-    if compile_peer:
-        torch.compiler.reset()
-        trial.peers["torch.compile"] = step(torch.compile(_functional_laplacian, dynamic=False))
-    return trial
-
-
 def rows(compile_peer: bool = False) -> list[Row]:
     critics = functools.partial(
         row, build=critic_step, cases=list(CRITICS), compile_peer=compile_peer
@@ -187,5 +145,4 @@ def rows(compile_peer: bool = False) -> list[Row]:
         ),
         critics("penalty alone (R1)", 2.3, loss=_penalty_alone),
         critics("per-sample gradients", 1.5, loss=None),
-        row("PINN step", 2.5, pinn_step, PINNS, compile_peer=compile_peer),
     ]

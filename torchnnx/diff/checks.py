@@ -1,10 +1,16 @@
 """The checks of a function to differentiate, of its input and of what it returns."""
 
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from torchnnx._checks import check_companion, check_tensor, describe
+
+Points: TypeAlias = Tensor | Sequence[Tensor]
 
 
 def check_call(function: str, name: str, f: Any, x: Any, *, batched: bool) -> None:
@@ -13,6 +19,47 @@ def check_call(function: str, name: str, f: Any, x: Any, *, batched: bool) -> No
     check_tensor(function, "x", x)
     if batched and x.ndim == 0:
         raise ValueError(f"{function}: x has no axes; expected (B, ...), with a batch axis first")
+
+
+def _parts(function: str, x: Any) -> Sequence[Any]:
+    if not isinstance(x, (tuple, list)):
+        return [x]
+    if not x:
+        raise ValueError(f"{function}: x is an empty {type(x).__name__}; expected tensors")
+    return x
+
+
+def joined(function: str, f: Any, x: Any) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """`f` and `x`, checked. A tuple becomes one matrix, and `f` a function of that."""
+    parts = _parts(function, x)
+    for part in parts:
+        check_call(function, "f", f, part, batched=True)
+    if isinstance(x, Tensor):
+        return f, x
+    for i, part in enumerate(parts[1:], 1):
+        check_companion(function, f"x[{i}]", part, "x[0]", parts[0])
+        if part.shape[0] != parts[0].shape[0]:
+            raise ValueError(
+                f"{function}: x[{i}] has {part.shape[0]} rows, but x[0] has {parts[0].shape[0]}"
+            )
+    sizes = [math.prod(part.shape[1:]) for part in parts]
+    starts = [0, *itertools.accumulate(sizes)]
+
+    def of_matrix(matrix: Tensor) -> Tensor:
+        columns = [matrix[:, starts[i] : starts[i + 1]].clone() for i in range(len(parts))]
+        y: Tensor = f(*[columns[i].view(part.shape) for i, part in enumerate(parts)])
+        return y
+
+    flat = [part.reshape(part.shape[0], sizes[i]) for i, part in enumerate(parts)]
+    return of_matrix, torch.cat(flat, 1)
+
+
+def split_like(function: str, x: Any, v: Any) -> list[tuple[Any, Any]]:
+    """Each tensor of `x` with its direction."""
+    points, directions = _parts(function, x), v if isinstance(v, (tuple, list)) else [v]
+    if len(points) != len(directions):
+        raise ValueError(f"{function}: x has {len(points)} tensors, but v has {len(directions)}")
+    return [(point, directions[i]) for i, point in enumerate(points)]
 
 
 def checked_output(function: str, name: str, y: Any, batch: int | None = None) -> Tensor:

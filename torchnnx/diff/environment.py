@@ -43,16 +43,3 @@ def called(f: Callable[[Tensor], Any], x: Tensor) -> Any:
     """`f(x)`, with our ops in place of those whose higher derivatives stock lacks or gets wrong."""
     with redirected(CORRECTED):
         return f(x)
-
-
-def remember_random_state(device: torch.device) -> Callable[[], None]:
-    """A function that makes torch's generators repeat what they draw from now on."""
-    on_gpu = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
-    state, gpu_state = torch.get_rng_state(), torch.cuda.get_rng_state(device) if on_gpu else None
-
-    def rewind() -> None:
-        torch.set_rng_state(state)
-        if gpu_state is not None:
-            torch.cuda.set_rng_state(gpu_state, device)
-
-    return rewind

@@ -1,19 +1,19 @@
 """Questions about the graph that autograd has recorded."""
 
 import collections
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 
-def nodes(roots: Iterable[Any], skipped: Container[Any] = ()) -> Iterator[Any]:
-    """Each node that `roots` lead to, once, on paths that avoid the `skipped` ones."""
+def nodes(roots: Iterable[Any]) -> Iterator[Any]:
+    """Each node that `roots` lead to, once."""
     seen, pending = set(), list(roots)
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and node not in skipped:
+        if node is not None and node not in seen:
             seen.add(node)
             yield node
             pending.extend(edge[0] for edge in node.next_functions)

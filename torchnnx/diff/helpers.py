@@ -1,4 +1,4 @@
-"""Products with a Jacobian, per-sample Jacobians and Hessians, and the gradient penalty.
+"""Products with a Jacobian, and the gradient penalty.
 
 Each calls `f` once, and its results are differentiable with respect to `x`, `v` and whatever
 `f` uses.
@@ -32,49 +32,13 @@ def value_and_jvp(f: Function, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """`f(x)` and `J @ v`, where `v` has the shape of `x` and the product that of `f(x)`."""
     check_call("value_and_jvp", "f", f, x, batched=False)
     check_direction("value_and_jvp", v, "x", x)
-    keeps_graph = torch.is_grad_enabled()
 
-    # The transpose of the pullback: unlike forward mode it nests in anything, and it needs no
-    # `jvp` of a user's autograd.Function.
     def body(variable: Variable) -> tuple[Tensor, ...]:
         y = checked_output("value_and_jvp", "f", called(f, variable.point()))
-
-        def transpose(cotangent: Variable) -> tuple[Tensor, ...]:
-            return (cotangent.pull(variable.pull_for_second_order(y, cotangent.point()), v),)
-
-        with torch.set_grad_enabled(keeps_graph):
-            return y, *differentiating(torch.zeros_like(y), transpose)
+        return y, variable.push(y, v)
 
     value, product = differentiating(x, body)
     return value, product
-
-
-def batched_jacobian(f: Function, x: Tensor) -> Tensor:
-    """Each row's Jacobian, `(B, *out, *in)`, of an `f` that treats the rows of `x` independently.
-
-    Output coordinates share a backward pass, as many as keep its tensors small.
-    """
-    check_call("batched_jacobian", "f", f, x, batched=True)
-
-    def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("batched_jacobian", "f", called(f, variable.point()), x.shape[0])
-        return (variable.jacobian(y),)
-
-    return differentiating(x, body)[0]
-
-
-def batched_hessian(f: Function, x: Tensor) -> Tensor:
-    """Each row's Hessian, `(B, *out, *in, *in)`, of an `f` that treats rows independently.
-
-    It pulls back each element of a row's Jacobian; `laplacian` gets the trace for less.
-    """
-    check_call("batched_hessian", "f", f, x, batched=True)
-
-    def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("batched_hessian", "f", called(f, variable.point()), x.shape[0])
-        return (variable.jacobian(variable.jacobian(y, again=True)),)
-
-    return differentiating(x, body)[0]
 
 
 def gradient_penalty(critic: Function, x: Tensor, *, target: float = 1.0) -> Tensor:
@@ -100,11 +64,11 @@ def gradient_penalty(critic: Function, x: Tensor, *, target: float = 1.0) -> Ten
     squares = gradient * gradient
     if x.ndim > 1:
         squares = squares.sum(tuple(range(1, x.ndim)))
-    terms = (root(squares) - target).square() if target else squares
+    terms = (_root(squares) - target).square() if target else squares
     return (terms.sum() / max(x.shape[0], 1)).to(x.dtype)
 
 
-def root(squares: Tensor) -> Tensor:
+def _root(squares: Tensor) -> Tensor:
     """The square root, with every derivative zero at 0, as befits a norm."""
     is_zero = squares == 0
     return squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)

@@ -1,81 +1,125 @@
-"""A tensor together with its Jacobian and Laplacian."""
+"""A tensor together with some of its derivatives."""
 
-import dataclasses
-import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from torchnnx._activation_table import Formula
 from torchnnx._core.internals import PLAIN_TYPES
-from torchnnx._ops.laplacian.composed import parts
+from torchnnx._ops.jet.plan import Plan
+from torchnnx._ops.jet.stack import Formulas, jet_stack
+
+MIXES_ROWS = "it mixes the rows of the batch"
 
 
 class NoRule(Exception):
-    """A rule does not cover the arguments that it was given."""
+    """A rule does not cover the arguments that it was given. The text says why."""
 
 
-# Arguments that a rule does not expect end in one of these. If they are wrong, the op will say so.
-DECLINED = (NoRule, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
-
-
-def require(condition: bool) -> None:
+def require(condition: bool, reason: str = "its rule does not take these arguments") -> None:
     if not condition:
-        raise NoRule
+        raise NoRule(reason)
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Jet:
-    """Axes are counted from the end, so that one number names the same axis in `channels`, in the
-    value, and in whatever the value broadcasts to.
+class Rows(NamedTuple):
+    """Element i along `axis` belongs to row `i // run % size` of the batch.
+
+    Axes are counted from the end, so that one number names the same axis in a jet's channels, in
+    its value, and in whatever the value broadcasts to.
     """
 
-    # (d + 2, *shape): the value, its derivative by each of the d input coordinates, its Laplacian.
-    channels: Tensor
-    # The Laplacian sums over this many coordinates, which come first.
-    summed: int
-    # The batch's `rows` lie along `axis`, each an equal run of it.
-    rows: int
+    size: int
     axis: int
+    run: int = 1
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    formula: Formula  # of the activation after it, which has no name if there is none
+
+
+class Jet:
+    """Dense layers wait in `pending` until the channels are read, and then run as one kernel."""
+
+    __slots__ = ("before", "pending", "plan", "rows")
+
+    def __init__(self, channels: Tensor, plan: Plan, rows: Rows, *pending: Layer) -> None:
+        self.before, self.plan, self.rows, self.pending = channels, plan, rows, pending
+
+    def settle(self) -> None:
+        if self.pending:
+            before = self.before
+            parameters = [each for layer in self.pending for each in layer[:2]]
+            formulas = Formulas(*zip(*[layer.formula for layer in self.pending], strict=True))
+            points = before.flatten(1, -2) if before.ndim > 2 else before[:, None]
+            after = jet_stack(points, parameters, formulas, self.plan.text)
+            self.before = after if before.ndim == 3 else after.reshape(len(after), *self.shape)
+            self.pending = ()
 
     @property
-    def shape(self) -> torch.Size:
-        return self.channels.shape[1:]
+    def channels(self) -> Tensor:
+        """(len(plan), *shape): the value, then the plan's other channels."""
+        self.settle()
+        return self.before
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.before.shape[1:]
+        return (*shape[:-1], len(self.pending[-1].weight)) if self.pending else shape
 
     @property
     def ndim(self) -> int:
-        return self.channels.ndim - 1
+        return self.before.ndim - 1
 
     def holding(self, channels: Tensor, axis: int | None = None) -> "Jet":
-        return Jet(channels, self.summed, self.rows, self.axis if axis is None else axis)
+        return Jet(
+            channels, self.plan, self.rows if axis is None else self.rows._replace(axis=axis)
+        )
+
+    def then(self, layer: Layer) -> "Jet":
+        return Jet(self.before, self.plan, self.rows, *self.pending, layer)
+
+    def open_layer(self) -> Layer | None:
+        """The last pending layer, unless it has an activation."""
+        return self.pending[-1] if self.pending and not self.pending[-1].formula.name else None
+
+    def with_last(self, layer: Layer) -> "Jet":
+        return Jet(self.before, self.plan, self.rows, *self.pending[:-1], layer)
 
     def require_rows_apart(self, condition: bool) -> None:
         """Forward and reverse mode sum different terms once rows mix, so nothing may mix them."""
-        require(condition or self.rows == 1)
+        require(condition or self.rows.size == 1, MIXES_ROWS)
 
-    def other_axis(self, dim: int) -> int:
+    def other_axis(self, dim: Any) -> int:
         """`dim` counted from the end, if an op may work along it."""
-        require(-self.ndim <= dim < self.ndim)
-        axis = dim % self.ndim - self.ndim
-        self.require_rows_apart(axis != self.axis)
+        require(isinstance(dim, int) and self.ndim > 0)
+        axis: int = dim % self.ndim - self.ndim
+        self.require_rows_apart(axis != self.rows.axis)
         return axis
 
+    def other_axes(self, dims: Any) -> list[int]:
+        """No `dims` stand for all."""
+        given = dims if isinstance(dims, Sequence) else [] if dims is None else [dims]
+        return [self.other_axis(dim) for dim in given or range(self.ndim)]
 
-def input_jet(x: Tensor, order: list[int] | None, summed: int) -> Jet:
-    """`order` lists a row's coordinates, the `summed` ones first; None keeps their order."""
-    count = math.prod(x.shape[1:])
-    directions = torch.zeros(count + 1, x.shape[0], count, dtype=x.dtype, device=x.device)
-    directions.diagonal(0, 0, 2).fill_(1)
-    if order is not None:
-        directions = directions[[*order, count]]
-    directions = directions.view(count + 1, *x.shape)
-    return Jet(torch.cat([x[None], directions]), summed, x.shape[0], -x.ndim)
+
+Operand: TypeAlias = Jet | Tensor | float
+
+
+def input_jet(x: Tensor, plan: Plan) -> Jet:
+    seeds = torch.zeros(len(plan) - 1, x.shape[1:].numel(), dtype=x.dtype, device=x.device)
+    for channel, coordinates, weight in plan.first_order:
+        seeds[channel - 1, coordinates] = weight
+    seeds = seeds.view(len(seeds), 1, *x.shape[1:]).expand(-1, *x.shape)
+    return Jet(torch.cat([x[None], seeds]), plan, Rows(len(x), -x.ndim))
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether the rules can take this constant."""
+    """Whether the rules can take this tensor."""
     return (
         type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_complex()
     )
@@ -88,40 +132,66 @@ def rank_of(operand: Any) -> int:
     return 0
 
 
+def value_of(operand: Any) -> Any:
+    return operand.channels[0] if isinstance(operand, Jet) else operand
+
+
+def fixed(operand: Any) -> Any:
+    """The value, as a constant."""
+    return operand.channels.detach()[0] if isinstance(operand, Jet) else operand
+
+
 def leader(operands: Sequence[Any]) -> Jet:
     """The first jet among operands that broadcast, whose rows must line up."""
     first, *others = [operand for operand in operands if isinstance(operand, Jet)]
-    first.require_rows_apart(all(other.axis == first.axis for other in others))
+    first.require_rows_apart(all(other.rows == first.rows for other in others))
     return first
 
 
 def with_rank(channels: Tensor, rank: int) -> Tensor:
     """Channels of a value with `rank` axes, so that broadcasting leaves the channel axis alone."""
     missing = rank + 1 - channels.ndim
-    return channels[(slice(None), *[None] * missing)] if missing else channels
+    return channels[(slice(None), *[None] * missing)] if missing > 0 else channels
 
 
-def channels_of(operand: Any, like: Jet, rank: int) -> Tensor:
+def channels_of(operand: Any, like: Jet, rank: int = 0) -> Tensor:
     """The channels of a jet, or of a constant: its value, then zeros."""
     if isinstance(operand, Jet):
         return with_rank(operand.channels, rank)
-    value = operand if isinstance(operand, Tensor) else like.channels.new_full((), operand)
-    if value.ndim == 0:  # a scalar has no say in the dtype
-        value = value.to(like.channels)
-    zeros = value.new_zeros(()).expand(len(like.channels) - 1, *value.shape)
+    model = like.before
+    value = operand.to(model) if isinstance(operand, Tensor) else model.new_full((), operand)
+    zeros = value.new_zeros(()).expand(len(model) - 1, *value.shape)
     return with_rank(torch.cat([value[None], zeros]), rank)
 
 
+def picked(channels: Tensor, indices: Sequence[int]) -> Tensor:
+    """Unlike a gather's, this gradient is summed in a fixed order on every device."""
+    if [*indices] == [*range(indices[0], indices[-1] + 1)]:
+        return channels[indices[0] : indices[-1] + 1]
+    each = channels.unbind()
+    return torch.stack([each[i] for i in indices])
+
+
 def product_rule(
-    multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, summed: int
+    multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, plan: Plan
 ) -> Tensor:
     """The channels of a bilinear function, which must broadcast over the channel axis."""
-    (a_value, a_jacobian, a_laplacian), (b_value, b_jacobian, b_laplacian) = parts(a), parts(b)
-    cross = multiply(a_jacobian[:summed], b_jacobian[:summed]).sum(0, keepdim=True)
-    return torch.cat(
-        [
-            multiply(a_value, b_value),
-            multiply(a_value, b_jacobian) + multiply(a_jacobian, b_value),
-            multiply(a_value, b_laplacian) + multiply(a_laplacian, b_value) + 2 * cross,
-        ]
-    )
+    value, rest = multiply(a[:1], b).split_with_sizes([1, len(plan) - 1])
+    rest = rest + multiply(a[1:], b[:1])
+    crossed = [[term for term in terms if term[0] and term[1]] for terms in plan.leibniz[1:]]
+    plain = next((k for k, terms in enumerate(crossed) if terms), len(crossed))
+    parts = rest.split_with_sizes([plain, *[1] * (len(crossed) - plain)])
+    channels = [value, parts[0]]
+    for part, terms in zip(parts[1:], crossed[plain:], strict=True):
+        if terms:
+            left, right, weights = zip(*terms, strict=True)
+            products = multiply(picked(a, left), picked(b, right))
+            part = part + _weighted_sum(products, weights)
+        channels.append(part)
+    return torch.cat(channels)
+
+
+def _weighted_sum(terms: Tensor, weights: Sequence[float]) -> Tensor:
+    if len(set(weights)) == 1:
+        return terms.sum(0, keepdim=True) * weights[0]
+    return torch.stack([t * w for t, w in zip(terms, weights, strict=True)]).sum(0, keepdim=True)

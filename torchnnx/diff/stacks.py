@@ -4,79 +4,64 @@ No code of the user's runs in one, so nobody can look at the tensors between its
 jet alone goes through.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
 from torchnnx._activation_spec import FUSIBLE_MODULES, fusible_spec
-from torchnnx._activation_table import Formula, Spec
-from torchnnx._core.internals import has_hooks
-from torchnnx._ops.laplacian.stack import Formulas, jet_stack
-from torchnnx.diff.jet import DECLINED, Jet, NoRule, is_ordinary, require
+from torchnnx._core.internals import autocast_enabled, has_hooks
+from torchnnx.diff.jet import Jet, is_ordinary
 from torchnnx.diff.rules.activations import activate
 from torchnnx.diff.rules.products import linear
 from torchnnx.nn import Dense, Linear
 
 _LINEAR = (nn.Linear, Linear, Dense)
 
-Step: TypeAlias = Spec | tuple[Tensor, Tensor | None]  # an activation, or a weight and a bias
+
+def _layers(f: Any) -> Iterator[Any]:
+    if type(f) is nn.Sequential and not has_hooks(f):
+        for each in f:
+            yield from _layers(each)
+    else:
+        yield f
+        if type(f) is Dense and f.activation is not None:
+            yield f.activation
 
 
-def is_stack(f: Any) -> bool:
-    if type(f) is nn.Sequential:
-        return not has_hooks(f) and all(map(is_stack, f))
-    return (type(f) in _LINEAR or type(f) in FUSIBLE_MODULES) and not has_hooks(f)
+def _fits(parameter: Tensor, x: Tensor) -> bool:
+    return is_ordinary(parameter) and (parameter.dtype, parameter.device) == (x.dtype, x.device)
 
 
-def through_stack(f: Any, jet: Jet) -> Jet | None:
-    """The jet of the stack's output, or None if its weights or options need the general way."""
-    try:
-        steps = list(_steps(f, jet.channels))
-        return _at_once(steps, jet) or _one_by_one(steps, jet)
-    except DECLINED:
+def _is_plain_activation(layer: Any, x: Tensor) -> bool:
+    if type(layer) is not str and (type(layer) not in FUSIBLE_MODULES or [*layer.parameters()]):
+        return False
+    spec = fusible_spec("activation", layer, x, 1)
+    return spec is not None and spec.parameter is None
+
+
+def stack_outputs(f: Any, x: Tensor) -> int | None:
+    """The count of a row's outputs, if `f` is such a stack and takes `x` as it is."""
+    if not isinstance(f, nn.Module) or x.ndim < 2 or autocast_enabled():
         return None
-
-
-def _steps(layer: Any, like: Tensor) -> Iterator[Step]:
-    if type(layer) is nn.Sequential:
-        for each in layer:
-            yield from _steps(each, like)
-        return
-    activation = layer
-    if type(layer) in _LINEAR:
-        weight, bias = layer.weight, layer.bias
-        require(is_ordinary(weight) and (bias is None or is_ordinary(bias)))
-        yield weight, bias
-        if type(layer) is not Dense or layer.activation is None:
-            return
-        activation = layer.activation
-    spec = fusible_spec("laplacian", activation, like, 1)
-    if spec is None or spec.parameter is not None:
-        raise NoRule
-    yield spec
-
-
-def _at_once(steps: Sequence[Step], jet: Jet) -> Jet | None:
-    """For linear layers with at most one activation after each."""
-    parameters: list[Tensor | None] = []
-    formulas: list[Formula] = []
-    for step in steps:
-        if not isinstance(step, Spec):
-            parameters += step
-            formulas.append(Formula(""))
-        elif formulas and not formulas[-1].name:
-            formulas[-1] = step.formula
-        else:
+    width = x.shape[-1]
+    for layer in _layers(f):
+        if type(layer) in _LINEAR and not has_hooks(layer):
+            weight, bias = layer.weight, layer.bias
+            if weight.shape[1:] != (width,) or not _fits(weight, x):
+                return None
+            width = len(weight)
+            if bias is not None and (bias.shape != (width,) or not _fits(bias, x)):
+                return None
+        elif not _is_plain_activation(layer, x):
             return None
-    if not parameters or jet.ndim < 2:
-        return None
-    points = jet.channels.flatten(1, -2)
-    result = jet_stack(points, parameters, Formulas(*zip(*formulas, strict=True)), jet.summed)
-    return jet.holding(result if jet.ndim == 2 else result.unflatten(1, jet.shape[:-1]))
+    return x.shape[1:-1].numel() * width
 
 
-def _one_by_one(steps: Sequence[Step], jet: Jet) -> Jet:
-    for step in steps:
-        jet = activate(jet, step) if isinstance(step, Spec) else linear(jet, *step)
+def through_stack(f: Any, jet: Jet) -> Jet:
+    for layer in _layers(f):
+        if type(layer) in _LINEAR:
+            jet = linear(jet, layer.weight, layer.bias)
+        elif spec := fusible_spec("activation", layer, jet.before, 1):
+            jet = activate(jet, spec)
     return jet

@@ -71,6 +71,18 @@ class Variable:
             )
         return gradient
 
+    def push(self, y: Tensor, tangent: Tensor, *, again: bool = False) -> Tensor:
+        """`dy/dx @ tangent`, as the transpose of the pullback.
+
+        Unlike forward mode, that nests in anything, and needs no `jvp` of an autograd.Function.
+        """
+
+        def transpose(cotangent: Variable) -> tuple[Tensor, ...]:
+            return (cotangent.pull(self.pull_for_second_order(y, cotangent.point()), tangent),)
+
+        with torch.set_grad_enabled(again or self.keeps_graph):
+            return differentiating(torch.zeros_like(y), transpose)[0]
+
     def jacobian(self, y: Tensor, *, again: bool = False) -> Tensor:
         """(B, *out, *in), for a `y` of shape (B, *out) whose rows depend on their own row of x."""
         shape, columns = (*y.shape, *self.x.shape[1:]), as_matrix(y)

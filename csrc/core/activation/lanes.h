@@ -14,7 +14,7 @@
 #elif defined(__CUDACC__) || defined(__clang__)
 #define TORCHNNX_UNROLL_ORDERS
 #else
-#define TORCHNNX_UNROLL_ORDERS _Pragma("GCC unroll 5")
+#define TORCHNNX_UNROLL_ORDERS _Pragma("GCC unroll 6")
 #endif
 
 namespace torchnnx::maths {

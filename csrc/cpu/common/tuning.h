@@ -148,15 +148,14 @@ constexpr int64_t kTileElements = 81920, kFewSquares = 48;
 constexpr int64_t kPackedInputs = 16, kPanelDepth = 256;
 }  // namespace winograd
 
-namespace laplacian {
-constexpr int64_t kBlockBytes = 4096;  // an activation's five working arrays stay in the L1 cache
-constexpr int64_t kChannelsAhead = 4;
+namespace jet {
+constexpr int64_t kPanelBytes = 24 * KiB;  // of a chunk, which stay in the L1 cache
+constexpr int64_t kElementsAhead = 1024;
 
 // Order, of a stack's weight gradients: its chunks, the panels in a chunk, and its slabs.
-constexpr int64_t kChunkBytes = 64 * KiB, kMostChunkRows = 512;
-constexpr int64_t kPanelElements = 4096, kWidestPanel = 64;
-constexpr int64_t kSlabRows = 768, kMostSlabs = 64, kMostSlabBytes = 16 * MiB;
-}  // namespace laplacian
+constexpr int64_t kChunkBytes = 80 * KiB, kMostChunkColumns = 512, kPanelTerms = 96;
+constexpr int64_t kSlabColumns = 768, kMostSlabs = 64, kMostSlabBytes = 16 * MiB;
+}  // namespace jet
 
 // Order: all but the last two.
 namespace normalization {

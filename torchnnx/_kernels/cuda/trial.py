@@ -15,7 +15,9 @@ from torchnnx._kernels.interface import Kernels
 from torchnnx._ops.activation import composed as activation
 from torchnnx._ops.columns import composed as columns
 from torchnnx._ops.convolution import composed as convolution
-from torchnnx._ops.laplacian import composed as laplacian
+from torchnnx._ops.jet import composed as jet
+from torchnnx._ops.jet import programs
+from torchnnx._ops.jet.plan import laplacian_plan
 from torchnnx._ops.normalization import composed as normalization
 from torchnnx._ops.pooling import composed as pooling
 from torchnnx._ops.resampling import composed as resampling
@@ -55,10 +57,10 @@ def _convolution(kernels: Kernels, make: Make) -> Iterator[Tensor]:
         yield from (y, dx, weight)
 
 
-def _laplacian(kernels: Kernels, make: Make) -> Iterator[Tensor]:
-    jet, result, gradient = (make(4, 5, 8) for _ in range(3))
-    kernels.jet_activation(result, jet, *_LEAKY, 2)
-    kernels.jet_activation_grad(gradient, jet, result, *_LEAKY, 2)
+def _jet(kernels: Kernels, make: Make) -> Iterator[Tensor]:
+    plan, (x, result, gradient) = laplacian_plan(2, (0, 1)).text, [make(4, 5, 8) for _ in range(3)]
+    kernels.jet_program([result], [x], programs.activation(plan), *_LEAKY)
+    kernels.jet_program([gradient], [x, result], programs.activation_gradient(plan), *_LEAKY)
     yield from (result, gradient)
 
 
@@ -96,7 +98,7 @@ FAMILIES: dict[str, tuple[Case, ModuleType]] = {
     "activation": (_activation, activation),
     "columns": (_columns, columns),
     "convolution": (_convolution, convolution),
-    "laplacian": (_laplacian, laplacian),
+    "jet": (_jet, jet),
     "normalization": (_normalization, normalization),
     "pooling": (_pooling, pooling),
     "resampling": (_resampling, resampling),

@@ -1,4 +1,4 @@
-"""The activations, as Taylor series of the formulas in their table."""
+"""The activations, and their channel sum, in torch's ops."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchnnx._activation_table import ROWS
 from torchnnx._layout import along
+from torchnnx._ops.activation.formulas import BY_PARAMETER, FORMULAS
 from torchnnx._ops.taps import widened
-from torchnnx._series import mixed_derivative
 
 
 def _widest(tensor: Tensor) -> Tensor:
@@ -33,9 +33,10 @@ def activation(
     # A kink has to lie where it does in the dtype that the kernels compute in.
     p = z.new_full((), first) if parameter is None else along(parameter, dim, x.ndim)
     second = torch.tensor(second, dtype=z.dtype, device="cpu").item()
-    derivative = mixed_derivative(
-        lambda x, p: row.formula(x, p, second), _widest(z), _widest(p), order, parameter_order
-    )
+    if parameter_order > 0:
+        derivative = BY_PARAMETER[name](parameter_order, order, _widest(z), _widest(p))
+    else:
+        derivative = FORMULAS[name](order, _widest(z), _widest(p), second)
     product = derivative
     for multiplier in multipliers:
         product = product if multiplier is None else product * multiplier

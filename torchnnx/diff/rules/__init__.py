@@ -1,23 +1,17 @@
-"""How each op carries a jet forward. Importing the modules fills the tables."""
+"""How each op carries a jet forward. Importing the modules fills the table."""
 
-from torchnnx.diff.rules import (
+from torchnnx.diff.rules import (  # noqa: F401
     activations,
     arithmetic,
+    functions,
+    kinds,
+    matrices,
     normalization,
+    piecewise,
     products,
     reductions,
     structure,
 )
-from torchnnx.diff.rules.table import COMPUTED, FOLLOWING, IN_PLACE
+from torchnnx.diff.rules.table import IN_PLACE, RULES, Call
 
-__all__ = [
-    "COMPUTED",
-    "FOLLOWING",
-    "IN_PLACE",
-    "activations",
-    "arithmetic",
-    "normalization",
-    "products",
-    "reductions",
-    "structure",
-]
+__all__ = ["IN_PLACE", "RULES", "Call"]

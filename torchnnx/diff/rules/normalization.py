@@ -1,6 +1,7 @@
 """The norms, softmax and attention, put together from the other rules."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,40 +9,44 @@ from torch import Tensor
 
 from torchnnx._ops.attention import blocks
 from torchnnx._ops.attention.attend import Attend
-from torchnnx._ops.normalization.normalize import Normalize, normalize
-from torchnnx.diff.jet import Jet, require
-from torchnnx.diff.rules.arithmetic import add, divide, multiply, pointwise, square, subtract, where
-from torchnnx.diff.rules.products import matmul
-from torchnnx.diff.rules.reductions import logsumexp
+from torchnnx._ops.normalization.normalize import Normalize
+from torchnnx._ops.taps import widened
+from torchnnx.diff.jet import Jet, fixed, require
+from torchnnx.diff.rules.arithmetic import add, either, multiply, square, subtract, where
+from torchnnx.diff.rules.functions import divide, exp, rsqrt
+from torchnnx.diff.rules.products import changed, matmul, transposed
+from torchnnx.diff.rules.reductions import logsumexp, mean, summed
 from torchnnx.diff.rules.table import computes_ours
 
 
-def _value(operand: Any) -> Any:
-    return operand.channels[0].detach() if isinstance(operand, Jet) else operand
-
-
 def _below_largest(x: Jet, axis: int) -> Jet:
-    return subtract(x, _value(x).amax(x.other_axis(axis), keepdim=True))
+    return subtract(x, fixed(x).amax(x.other_axis(axis), keepdim=True))
 
 
 def _softmax(x: Jet, axis: int) -> Jet:
-    weights = pointwise(torch.exp, _below_largest(x, axis))
-    return divide(weights, weights.holding(weights.channels.sum(x.other_axis(axis), keepdim=True)))
+    weights = exp(_below_largest(x, axis))
+    return divide(weights, summed(weights, axis, True))
 
 
 def _standardized(x: Jet, start: int, groups: int, centres: bool, eps: float) -> Jet:
-    x.require_rows_apart(x.axis + x.ndim < start)
+    x.require_rows_apart(x.rows.axis + x.ndim < start)
     grouped = x.channels.reshape(*x.channels.shape[: start + 1], groups, -1)
-    z = x.holding(grouped - grouped.mean(-1, keepdim=True) if centres else grouped)
-    variance = z.holding(square(z).channels.mean(-1, keepdim=True))
-    z = multiply(z, pointwise(lambda variance: (variance + eps).rsqrt(), variance))
+    z = x.holding(grouped, x.rows.axis + x.channels.ndim - grouped.ndim)
+    z = subtract(z, mean(z, -1, True)) if centres else z
+    z = multiply(z, rsqrt(add(mean(square(z), -1, True), eps)))
     return x.holding(z.channels.reshape(x.channels.shape))
 
 
+def _widened(operand: Any) -> Any:
+    """The kernels take their sums in float32 at least."""
+    return changed(operand, widened)
+
+
 @computes_ours(Normalize)
-def _normalize(op: Any) -> tuple[Jet, Tensor]:
-    x, (form, start, end, groups, across, _, eps) = op.x, op.grouping
+def _normalize(op: Any, results: Sequence[Tensor]) -> Jet:
+    x, (form, start, end, groups, across, _, eps) = _widened(op.x), op.grouping
     require(isinstance(x, Jet) and not any(isinstance(t, Jet) for t in op.tensors()[1:]))
+    require(results[0].numel() > 0)
 
     def by_channel(values: Tensor) -> Tensor:
         return values.reshape(*values.shape, *[1] * (x.ndim - end))
@@ -52,52 +57,42 @@ def _normalize(op: Any) -> tuple[Jet, Tensor]:
         shifted = _below_largest(x, start)
         z = subtract(shifted, logsumexp(shifted, start, keepdim=True))
     elif form == "fixed":
-        mean, variance = map(by_channel, op.moments)
-        z = multiply(subtract(x, mean), (variance + eps).rsqrt())
+        centre, variance = map(by_channel, op.moments)
+        z = multiply(subtract(x, centre), (variance + eps).rsqrt())
     else:
-        x.require_rows_apart(not across)
+        require(not across, "it takes its statistics across the batch")
         z = _standardized(x, start, groups, form != "rms", eps)
     z = z if op.weight is None else multiply(z, by_channel(op.weight))
     z = z if op.bias is None else add(z, by_channel(op.bias))
-    _, statistics = normalize(_value(x), None, None, op.moments, op.grouping)
-    return z.holding(z.channels.to(x.channels.dtype)), statistics
-
-
-def _changed(operand: Any, change: Any) -> Any:
-    return (
-        operand.holding(change(operand.channels)) if isinstance(operand, Jet) else change(operand)
-    )
+    return z.holding(z.channels.to(results[0].dtype))
 
 
 @computes_ours(Attend)
-def _attend(op: Any) -> Jet:
-    query, weighting = op.query, op.weighting
-    for operand in (op.key, op.value):
-        if isinstance(operand, Jet):
-            operand.require_rows_apart(operand.axis < -2)
+def _attend(op: Any, results: Sequence[Tensor]) -> Any:
+    query, weighting = _widened(op.query), op.weighting
+    require(results[0].numel() > 0 and op.key.shape[-2] > 0)
 
     def for_each_head(tensor: Tensor) -> Tensor:
         if query.ndim < 3 or tensor.shape[-3] in (1, query.shape[-3]):
-            return tensor
-        return tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], -3)
+            return widened(tensor)
+        return widened(tensor).repeat_interleave(query.shape[-3] // tensor.shape[-3], -3)
 
-    def product(a: Any, b: Any) -> Any:
-        return matmul(a, b) if isinstance(a, Jet) or isinstance(b, Jet) else a @ b
-
-    key, value = (_changed(each, for_each_head) for each in (op.key, op.value))
-    scores = product(_changed(query, lambda q: q * weighting.scale), _changed(key, lambda k: k.mT))
-    like = _value(query)
+    for operand in (op.key, op.value):
+        if isinstance(operand, Jet):
+            axis = operand.rows.axis
+            operand.require_rows_apart(axis < -2 and operand.shape[axis] == query.shape[axis])
+    key, value = (changed(each, for_each_head) for each in (op.key, op.value))
+    query = changed(query, lambda q: q * weighting.scale)
+    scores, like = either(matmul, torch.matmul, query, transposed(key)), fixed(query)
     queries, keys = (torch.arange(size, device=like.device) for size in scores.shape[-2:])
     causal = blocks.causal_mask(queries[:, None], keys, like.dtype) if weighting.is_causal else None
     for mask in (op.mask, causal):
         if mask is not None:
-            scores = add(scores, mask) if Jet in (type(scores), type(mask)) else scores + mask
-    is_seen = (_value(scores) != -math.inf).any(-1, keepdim=True)
-    if isinstance(scores, Jet):
-        weights: Any = _softmax(where(is_seen, scores, 0), -1)
-    else:
-        weights = torch.where(is_seen, scores, 0).softmax(-1)
+            scores = either(add, torch.add, scores, _widened(mask))
+    is_seen = (fixed(scores) != -math.inf).any(-1, keepdim=True)
+    weights = either(_softmax, torch.softmax, either(where, torch.where, is_seen, scores, 0), -1)
     factors = is_seen
     if weighting.dropout > 0:
         factors = factors * blocks.dropped(weighting, op.seeds, queries[:, None], keys, like.dtype)
-    return product(_changed(weights, lambda w: (w * factors).to(like.dtype)), value)
+    result = matmul(changed(weights, lambda w: (w * factors).to(like.dtype)), value)
+    return changed(result, lambda channels: channels.to(results[0].dtype))

@@ -1,116 +1,100 @@
-"""Linear layers, convolutions, matrix products and einsum."""
+"""Linear layers, matrix products and einsum."""
 
 import functools
 import string
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import Spec
-from torchnnx._ops.convolution.activated import ConvAct, ConvActOutput
-from torchnnx._ops.convolution.bilinear import Conv, conv
-from torchnnx._ops.laplacian.dense import jet_dense
-from torchnnx.diff.jet import Jet, product_rule, require
-from torchnnx.diff.rules.activations import activate, add_along
-from torchnnx.diff.rules.arithmetic import add
-from torchnnx.diff.rules.table import computes, computes_ours, register
+from torchnnx._ops.jet.elementwise import NO_FORMULA
+from torchnnx.diff.jet import Jet, Layer, Operand, leader, product_rule, require
+from torchnnx.diff.rules.arithmetic import add, either, multiply, scaled, subtract
+from torchnnx.diff.rules.table import Operands, computes
+
+
+def changed(operand: Any, change: Any, axis: int | None = None) -> Any:
+    """`change` must count axes from the end."""
+    is_jet = isinstance(operand, Jet)
+    return operand.holding(change(operand.channels), axis) if is_jet else change(operand)
+
+
+def transposed(operand: Any) -> Any:
+    axis = operand.rows.axis if isinstance(operand, Jet) else 0
+    return changed(operand, lambda matrix: matrix.mT, {-1: -2, -2: -1}.get(axis))
 
 
 @computes(torch.nn.functional.linear)
-def linear(input: Any, weight: Any, bias: Any = None) -> Jet:
-    if not isinstance(weight, Tensor) or weight.ndim != 2 or not isinstance(input, Jet):
-        require(weight.ndim == 1 and bias is None)
-        return matmul(input, weight)
-    input.other_axis(-1)
-    if bias is None or (isinstance(bias, Tensor) and bias.shape == weight.shape[:1]):
-        return input.holding(jet_dense(input.channels, weight, bias))
-    return add(linear(input, weight), bias)
-
-
-def _filter(
-    op: Callable[..., Tensor], input: Jet, weight: Tensor, bias: Any = None, *args: Any, **kw: Any
-) -> Jet:
-    """A convolution, for which the channels are more samples."""
-    require(input.ndim == weight.ndim)
-    input.require_rows_apart(input.axis == -input.ndim)
-    channels = op(input.channels.flatten(0, 1), weight, None, *args, **kw)
-    return add_along(input.holding(channels.unflatten(0, input.channels.shape[:2])), bias, 1)
-
-
-for _op in (torch.conv1d, torch.conv2d, torch.conv3d):
-    register(_op, functools.partial(_filter, _op))
-
-
-@computes_ours(Conv)
-def _conv(op: Any) -> Jet:
-    if not op.layer.window.kernel and op.layer.groups == 1:
-        return linear(op.x, op.weight, op.bias)
-    return _filter(conv, op.x, op.weight, op.bias, op.layer)
-
-
-@computes_ours(ConvAct)
-def _conv_act(op: Any) -> tuple[Jet, Jet]:
-    z = _conv(op)
-    return activate(z, Spec(op.formula, op.parameter)), z
-
-
-@computes_ours(ConvActOutput)
-def _conv_act_output(op: Any) -> Jet:
-    return activate(_conv(op), Spec(op.formula, op.parameter))
+def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Jet:
+    matrix: Any = weight
+    if isinstance(input, Jet) and isinstance(weight, Tensor) and weight.ndim == 2:
+        input.other_axis(-1)
+        if bias is None or (isinstance(bias, Tensor) and bias.shape == weight.shape[:1]):
+            return input.then(Layer(weight, bias, NO_FORMULA))
+        return add(linear(input, weight), bias)
+    product = either(matmul, torch.matmul, input, transposed(matrix) if matrix.ndim > 1 else matrix)
+    return leader([product]) if bias is None else add(product, bias)
 
 
 def _contract(terms: list[str], result: str, operands: list[Any]) -> Jet:
-    """einsum with explicit letters, of constants and one or two jets."""
+    """einsum with explicit letters."""
     places = [i for i, operand in enumerate(operands) if isinstance(operand, Jet)]
-    require(len(places) <= 2)
-    jet = operands[places[0]]
-    axis = -1
-    if jet.rows > 1:
-        (batch, *others) = {terms[i][operands[i].axis] for i in places}
-        require(not others and batch in result)
+    if len(places) > 2:  # two jets at a time
+        first, others = places[:2], [i for i in range(len(terms)) if i not in places[:2]]
+        later = result + "".join(terms[i] for i in others)
+        kept = "".join(c for c in dict.fromkeys(terms[first[0]] + terms[first[1]]) if c in later)
+        pair = _contract([terms[i] for i in first], kept, [operands[i] for i in first])
+        rest = [pair, *[operands[i] for i in others]]
+        return _contract([kept, *[terms[i] for i in others]], result, rest)
+    jet, axis = operands[places[0]], -1
+    if jet.rows.size > 1:
+        found = {(terms[i][operands[i].rows.axis], operands[i].rows.run) for i in places}
+        batch, _ = found.pop()
+        jet.require_rows_apart(not found and batch in result)
         axis = result.index(batch) - len(result)
     channel = next(letter for letter in string.ascii_letters if letter not in "".join(terms))
     equation = ",".join(channel + term if i in places else term for i, term in enumerate(terms))
 
-    def multiply(*channels: Tensor) -> Tensor:
+    def product(*channels: Tensor) -> Tensor:
         given = dict(zip(places, channels, strict=True))
         tensors = [given.get(i, operand) for i, operand in enumerate(operands)]
         return torch.einsum(f"{equation}->{channel}{result}", *tensors)
 
     if len(places) == 1:
-        return jet.holding(multiply(jet.channels), axis)
+        return jet.holding(product(jet.channels), axis)
     other = operands[places[1]]
-    return jet.holding(product_rule(multiply, jet.channels, other.channels, jet.summed), axis)
+    return jet.holding(product_rule(product, jet.channels, other.channels, jet.plan), axis)
 
 
-@computes("matmul", "mm", "bmm", "mv")
-def matmul(input: Any, other: Any) -> Jet:
-    require(input.ndim > 0 and other.ndim > 0)
-    require(input.shape[-1] == other.shape[-min(other.ndim, 2)])  # einsum would broadcast a 1
-    if isinstance(other, Tensor) and other.ndim == 2:
-        return linear(input, other.t())
-    stacked = string.ascii_uppercase[: max(input.ndim, other.ndim, 2) - 2]
-    row, column = "i" * (input.ndim > 1), "j" * (other.ndim > 1)
-    terms = [(stacked + row + "k")[-input.ndim :], (stacked + "k" + column)[-other.ndim :]]
-    product = _contract(terms, stacked + row + column, [input, other])
-    return product.holding(product.channels.contiguous())  # as the op's own result is
+@computes("matmul mm bmm mv dot")
+def matmul(input: Operand, other: Operand) -> Jet:
+    a: Any = input
+    b: Any = other
+    if isinstance(b, Tensor) and b.ndim == 2:
+        return linear(a, b.t())
+    stacked = string.ascii_uppercase[: max(a.ndim, b.ndim, 2) - 2]
+    row, column = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
+    terms = [(stacked + row + "k")[-a.ndim :], (stacked + "k" + column)[-b.ndim :]]
+    return _contract(terms, stacked + row + column, [a, b])
 
 
 @computes("__rmatmul__")
-def _matmul_from(input: Any, other: Any) -> Jet:
+def _matmul_from(input: Operand, other: Operand) -> Jet:
     return matmul(other, input)
 
 
-@computes("addmm")
-def _addmm(input: Any, mat1: Any, mat2: Any) -> Jet:
-    return add(matmul(mat1, mat2), input)
+@computes("addmm baddbmm")
+def _addmm(input: Operand, a: Operand, b: Operand, *, beta: float = 1, alpha: float = 1) -> Jet:
+    product = either(matmul, torch.matmul, a, b)
+    product = product if alpha == 1 else either(scaled, torch.mul, product, alpha)
+    require(beta != 0 or isinstance(product, Jet))
+    return add(product, input, alpha=beta) if beta != 0 else leader([product])
 
 
 @computes(torch.einsum)
-def _einsum(equation: str, *given: Any) -> Jet:
-    operands = list(given[0] if isinstance(given[0], (tuple, list)) else given)
+def _einsum(equation: Any, *given: Operands) -> Jet:
+    require(isinstance(equation, str))
+    operands: Any = list(given[0] if isinstance(given[0], (tuple, list)) else given)
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if not arrow:
@@ -123,3 +107,21 @@ def _einsum(equation: str, *given: Any) -> Jet:
     ]
     terms = [term.replace("...", spare[:n][::-1]) for term, n in zip(terms, hidden, strict=True)]
     return _contract(terms, result.replace("...", spare[: max(hidden)][::-1]), operands)
+
+
+@computes(torch.linalg.cross)
+def _cross(input: Operand, other: Operand, *, dim: int = -1) -> Jet:
+    axis = leader((input, other)).other_axis(dim)
+
+    def term(a: int, b: int) -> Jet:
+        turn = functools.partial(torch.roll, dims=axis)
+        return multiply(changed(input, lambda t: turn(t, a)), changed(other, lambda t: turn(t, b)))
+
+    return subtract(term(-1, 1), term(1, -1))
+
+
+@computes(torch.cross, Tensor.cross)
+def _first_cross(input: Operand, other: Operand, dim: int | None = None) -> Jet:
+    """Without `dim`, stock takes the first axis of size 3."""
+    a: Any = input
+    return _cross(a, other, dim=a.shape.index(3) if dim is None else dim)

@@ -1,61 +1,141 @@
-"""Nonlinear reductions, put together from the other rules."""
+"""Reductions: the sum, and the others put together from it."""
 
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from torchnnx.diff.helpers import root
-from torchnnx.diff.jet import Jet, require
-from torchnnx.diff.rules.arithmetic import add, divide, multiply, pointwise, square, subtract
-from torchnnx.diff.rules.table import computes
+from torchnnx.diff.jet import Jet, Operand, fixed, require
+from torchnnx.diff.rules.arithmetic import add, multiply, scaled, square, subtract, where
+from torchnnx.diff.rules.functions import divide, exp, log, power, sqrt
+from torchnnx.diff.rules.piecewise import piecewise
+from torchnnx.diff.rules.table import Call, computes
 
 
-def _axes(jet: Jet, dim: Any) -> list[int]:
-    axes = [jet.other_axis(entry) for entry in (dim if isinstance(dim, Sequence) else [dim])]
-    require(bool(axes))
-    return axes
-
-
-def _sum(jet: Jet, axes: list[int]) -> Jet:
-    return jet.holding(jet.channels.sum(axes, keepdim=True))
-
-
-def _reduced(jet: Jet, axes: list[int], keepdim: bool) -> Jet:
-    if keepdim:
+def _reduced(jet: Jet, axes: Sequence[int], keepdim: bool) -> Jet:
+    """From a jet whose `axes` have the size 1."""
+    if keepdim or not axes:
         return jet
-    return jet.holding(jet.channels.squeeze(axes), jet.axis + sum(a > jet.axis for a in axes))
+    axis = jet.rows.axis
+    return jet.holding(jet.channels.squeeze(tuple(axes)), axis + sum(a > axis for a in axes))
 
 
-@computes(torch.linalg.vector_norm, torch.linalg.norm)
-def _norm(input: Jet, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Jet:
-    axes = _axes(input, dim)
-    require(ord is None or (ord == 2 and len(axes) == 1))
-    return _reduced(pointwise(root, _sum(square(input), axes)), axes, keepdim)
+def _count(jet: Jet, axes: Sequence[int]) -> int:
+    return math.prod(jet.shape[axis] for axis in axes)
 
 
-@computes("norm")
-def _p_norm(input: Jet, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Jet:
-    return _norm(input, None if p == "fro" else p, dim, keepdim)
+@computes("sum")
+def summed(input: Jet, dim: Any = None, keepdim: bool = False) -> Jet:
+    axes = input.other_axes(dim)
+    return _reduced(input.holding(input.channels.sum(axes, True)), axes, keepdim) if axes else input
 
 
-@computes("prod")
-def _prod(input: Jet, dim: int, keepdim: bool = False) -> Jet:
-    axis = input.other_axis(dim)
-    factors = [input.holding(factor) for factor in input.channels.split(1, axis)]
-    return _reduced(functools.reduce(multiply, factors), [axis], keepdim)
+@computes("mean")
+def mean(input: Jet, dim: Any = None, keepdim: bool = False) -> Jet:
+    return divide(summed(input, dim, keepdim), _count(input, input.other_axes(dim)))
 
 
-@computes("logsumexp")
-def logsumexp(input: Jet, dim: Any, keepdim: bool = False) -> Jet:
-    axes = _axes(input, dim)
-    largest = input.channels[0].detach().amax(axes, keepdim=True).nan_to_num(0, 0, 0)
-    total = _sum(pointwise(torch.exp, subtract(input, largest)), axes)
-    return _reduced(add(pointwise(torch.log, total), largest), axes, keepdim)
+@computes("var")
+def _var(
+    input: Jet,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Jet:
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    squares = summed(square(subtract(input, mean(input, dim, True))), dim, keepdim)
+    lost = unbiased if correction is None else correction
+    return divide(squares, max(_count(input, input.other_axes(dim)) - lost, 0))
+
+
+@computes("std")
+def _std(
+    input: Jet,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Jet:
+    return sqrt(_var(input, dim, unbiased, keepdim, correction=correction))
+
+
+@computes("vector_norm")
+def _vector_norm(input: Jet, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Jet:
+    require(isinstance(ord, (int, float)) and 0 < ord < math.inf, f"its order is {ord}")
+    if ord == 2:
+        return sqrt(summed(square(input), dim, keepdim))
+    return power(summed(power(piecewise(torch.abs, input), ord), dim, keepdim), 1 / ord)
+
+
+@computes(torch.linalg.norm)
+def _linalg_norm(input: Jet, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Jet:
+    require(ord in (None, "fro") or len(input.other_axes(dim)) == 1, "it is a matrix norm")
+    return _norm(input, ord, dim, keepdim)
+
+
+@computes(torch.norm, Tensor.norm)
+def _norm(input: Jet, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Jet:
+    return _vector_norm(input, 2 if p in (None, "fro") else p, dim, keepdim)
 
 
 @computes(functional.normalize)
 def _normalize(input: Jet, p: float = 2, dim: int = 1, eps: float = 1e-12) -> Jet:
-    return divide(input, pointwise(torch.clamp_min, _norm(input, p, dim, keepdim=True), eps))
+    return divide(input, piecewise(torch.clamp_min, _norm(input, p, dim, keepdim=True), eps))
+
+
+@computes("prod")
+def _prod(input: Jet, dim: int | None = None, keepdim: bool = False) -> Jet:
+    axes = input.other_axes(dim)
+    require(_count(input, axes) > 0)
+    for axis in axes:
+        while (size := input.shape[axis]) > 1:
+            left, right, odd = input.channels.split([size // 2, size // 2, size % 2], axis)
+            pairs = multiply(input.holding(left), input.holding(right))
+            input = input.holding(torch.cat([pairs.channels, odd], axis)) if size % 2 else pairs
+    return _reduced(input, axes, keepdim)
+
+
+@computes("logsumexp")
+def logsumexp(input: Jet, dim: Any, keepdim: bool = False) -> Jet:
+    axes = input.other_axes(dim)
+    require(_count(input, axes) > 0)
+    largest = fixed(input).amax(axes, keepdim=True).nan_to_num(0, 0, 0)
+    total = summed(exp(subtract(input, largest)), axes, True)
+    return _reduced(add(log(total), largest), axes, keepdim)
+
+
+def _shared_extreme(find: Any, input: Jet, dim: Any, keepdim: bool) -> Jet:
+    """As in stock, ties share the derivative."""
+    axes, value = input.other_axes(dim), fixed(input)
+    wins = value == find(value, axes, True)
+    shares = wins.sum(axes, True).to(value.dtype).reciprocal()
+    return _reduced(scaled(summed(where(wins, input, 0), axes, True), shares), axes, keepdim)
+
+
+def _register_extreme(name: str, find: Any, of_two: Any) -> None:
+    @computes("a" + name)
+    def shared(input: Jet, dim: Any = (), keepdim: bool = False) -> Jet:
+        return _shared_extreme(find, input, dim, keepdim)
+
+    @computes(name)
+    def first(call: Call, input: Operand, dim: Operand | None = None, keepdim: bool = False) -> Jet:
+        if isinstance(dim, (Jet, Tensor)):  # the other operand
+            return piecewise(of_two, input, dim)
+        assert isinstance(input, Jet)
+        if dim is None:
+            return shared(input)
+        axis, indices = input.other_axis(dim), call.results[1]
+        indices = (indices if keepdim else indices.unsqueeze(axis))[None]
+        return _reduced(
+            input.holding(input.channels.take_along_dim(indices, axis)), [axis], keepdim
+        )
+
+
+_register_extreme("max", torch.amax, torch.maximum)
+_register_extreme("min", torch.amin, torch.minimum)

@@ -8,104 +8,128 @@ import torch
 from torch import Tensor
 
 from torchnnx._core.internals import unsafe_view
-from torchnnx._ops.pooling.mean import MeanPoolWithAnchor, meanpool
-from torchnnx._ops.resampling.resample import Resample, resample
-from torchnnx._ops.resampling.taps import PADDINGS
-from torchnnx.diff.jet import Jet, channels_of, leader, require, with_rank
-from torchnnx.diff.rules.table import FOLLOWING, IN_PLACE, computes, computes_ours, follows
+from torchnnx.diff.jet import (
+    MIXES_ROWS,
+    Jet,
+    NoRule,
+    Operand,
+    Rows,
+    channels_of,
+    leader,
+    require,
+    with_rank,
+)
+from torchnnx.diff.rules.arithmetic import where
+from torchnnx.diff.rules.table import Call, Operands, computes
 
-Op = Callable[..., Any]
-
-
-def _axis_after(jet: Jet, op: Op) -> list[int]:
-    """Where the batch axis is in each result of `op`: the one axis that grows along with it."""
-    if jet.rows == 1:
-        return []
-    shape = list(jet.shape)
-    size = shape[jet.axis]
-    shape[jet.axis] += 1
-    zero = torch.zeros((), device=jet.channels.device)
-    axes = []
-    for before, after in zip(_each(op(zero.expand(jet.shape))), _each(op(zero.expand(shape)))):  # noqa: B905
-        (axis,) = [i for i in range(-after.ndim, 0) if before.shape[i] != after.shape[i]]
-        require((before.shape[axis], after.shape[axis]) == (size, size + 1))
-        axes.append(axis)
-    return axes
+_BASIC = (int, slice, type(None), type(...))
 
 
 def _each(results: Any) -> Sequence[Tensor]:
     return (results,) if isinstance(results, Tensor) else results
 
 
-@follows("__getitem__", "select", "narrow", "index_select", "diagonal", "repeat", "tile")
-@follows("repeat_interleave", "split", "split_with_sizes", "tensor_split", "chunk", "unbind")
-@follows("T", "mT", "t", "transpose", "swapaxes", "permute", "movedim", "moveaxis", "sum", "mean")
-def _per_channel(function: Op, _: Any, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
-    require("out" not in kwargs)
+def _axes_after(jet: Jet, op: Callable[[Tensor], Any], results: Sequence[Tensor]) -> list[int]:
+    """Where the rows are in each result of `op`: on the one axis that grows along with theirs."""
+    if jet.rows.size == 1:
+        return [-1] * len(results)
+    shape, size = list(jet.shape), jet.shape[jet.rows.axis]
+    shape[jet.rows.axis] += 1
+    try:
+        larger = _each(op(torch.zeros((), device=jet.before.device).expand(shape)))
+    except (IndexError, RuntimeError):  # an argument names that axis's size
+        raise NoRule(MIXES_ROWS) from None
+    jet.require_rows_apart(len(larger) == len(results))
+    axes = []
+    for before, after in zip(results, larger, strict=True):
+        grown = [i for i in range(-after.ndim, 0) if before.shape[i] != after.shape[i]]
+        sizes = [(before.shape[i], after.shape[i]) for i in grown]
+        jet.require_rows_apart(sizes == [(size, size + 1)])
+        axes += grown
+    return axes
+
+
+@computes("select narrow index_select diagonal diag_embed repeat tile repeat_interleave unbind")
+@computes("split split_with_sizes tensor_split chunk")
+@computes("T mT t transpose swapaxes permute movedim moveaxis")
+def _per_channel(call: Call, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
+    function = call.function
+    if function.__name__.endswith("_") and not function.__name__.endswith("__"):
+        function = getattr(Tensor, function.__name__[:-1])
 
     def op(tensor: Tensor) -> Any:
         return function(tensor, *args, **kwargs)
 
-    axes = _axis_after(input, op)
-    results = _each(torch.vmap(op)(input.channels))
-    return [input.holding(*pair) for pair in zip(results, axes or [-1] * len(results), strict=True)]
+    axes = _axes_after(input, op, call.results)
+    return [*map(input.holding, _each(torch.vmap(op)(input.channels)), axes)]
 
 
-@follows("reshape", "reshape_as", "view", "view_as", "flatten", "unflatten", "ravel")
-@follows("squeeze", "unsqueeze")
-def _reshape(_: Op, result: Tensor, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
-    shape, outer = result.shape, math.prod(input.shape[: input.axis])
-    fitting = [
-        axis
-        for axis in range(-len(shape), 0)
-        if math.prod(shape[:axis]) == outer and shape[axis] % input.rows == 0
-    ]
-    input.require_rows_apart(bool(fitting))
-    channels = input.channels.reshape(len(input.channels), *shape)
-    return [input.holding(channels, fitting[0] if fitting else -1)]
+def _basic(index: Any) -> tuple[Any, ...] | None:
+    """An index of numbers and slices, for the channels."""
+    index = index if isinstance(index, tuple) else (index,)
+    return (slice(None), *index) if all(type(entry) in _BASIC for entry in index) else None
 
 
-FOLLOWING[unsafe_view] = _reshape
+@computes("__getitem__")
+def _getitem(call: Call, input: Jet, index: Any) -> Any:
+    if (basic := _basic(index)) is None:
+        return _per_channel(call, input, index)
+    (axis,) = _axes_after(input, lambda tensor: tensor[index], call.results)
+    return input.holding(input.channels[basic], axis)
 
 
-@follows("expand", "expand_as", "broadcast_to", "contiguous", "clone", "positive")
-@follows("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda")
-def _same_values(_: Op, result: Tensor, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
-    require(result.device == input.channels.device and result.is_floating_point())
-    channels = with_rank(input.channels.to(result.dtype), result.ndim)
-    return [input.holding(channels.expand(-1, *result.shape))]
+@computes("__setitem__")
+def _assign(input: Operand, index: Any, value: Operand) -> Jet:
+    target: Any = input
+    like, basic = leader([input] if isinstance(input, Jet) else [value]), _basic(index)
+    if basic is None:
+        require(not isinstance(value, Jet) and getattr(value, "ndim", 0) == 0, "it takes a list")
+        mask = torch.zeros(target.shape, dtype=torch.bool, device=like.before.device)
+        mask[index] = True
+        return where(mask, value, input)
+    axis = like.rows.axis if like is input else -target.ndim  # a buffer's rows are taken as first
+    result = like.holding(channels_of(input, like).clone(), axis)
+    region = result.channels[basic]
+    if isinstance(value, Jet):
+        (axis,) = _axes_after(result, lambda tensor: tensor[index], [region[0]])
+        result.require_rows_apart(result.rows._replace(axis=axis) == value.rows)
+    written = channels_of(value, like, region.ndim - 1)
+    region.copy_(written.flatten(0, written.ndim - region.ndim))
+    return result
 
 
-@computes("fill")
-def _fill(input: Jet, value: float) -> Jet:
-    require(isinstance(value, (int, float)))
-    channels = input.channels
-    return input.holding(
-        torch.cat([torch.full_like(channels[:1], value), torch.zeros_like(channels[1:])])
-    )
+@computes(Tensor.copy_)
+def _overwrite(call: Call, input: Operand, other: Operand) -> Jet:
+    like, shape = leader([other] if isinstance(other, Jet) else [input]), call.results[0].shape
+    require(like.before.device == call.results[0].device, "it changes the device")
+    return like.holding(channels_of(other, like, len(shape)).expand(-1, *shape))
 
 
-@computes_ours(Resample)
-def _resample(op: Any) -> Jet:
-    jet, plan = op.x, op.plan._replace(channels_last=False)
-    for i, (size, resized, low) in enumerate(
-        zip(plan.inputs, plan.outputs, plan.lows, strict=True)
-    ):
-        if plan.mode not in PADDINGS or size != resized or low != 0:
-            jet.other_axis(i - len(plan.inputs))
-    channels = resample(jet.channels, None, plan.linear_part(plan.transposed))
-    if plan.value != 0:  # which only the value gets
-        channels = torch.cat([resample(jet.channels[:1], None, plan), channels[1:]])
-    return jet.holding(channels)
+computes("fill")(_overwrite)
 
 
-@computes_ours(MeanPoolWithAnchor)
-def _meanpool(op: Any) -> tuple[Jet, Tensor]:
-    jet, geometry = op.x, op.geometry._replace(channels_last=False)
-    jet.require_rows_apart(jet.axis + jet.ndim < 2)
-    channels = meanpool(jet.channels.flatten(0, 1), geometry, op.count)
-    anchor = channels.new_empty(*jet.shape[:2], 0)
-    return jet.holding(channels.unflatten(0, jet.channels.shape[:2])), anchor
+@computes("reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze", unsafe_view)
+def _reshape(call: Call, input: Jet, *args: Operand, **kwargs: Operand) -> Jet:
+    shape, (size, axis, run) = call.results[0].shape, input.rows
+    channels = input.channels.reshape(len(input.plan), *shape)
+    if size == 1 or channels.numel() == 0:
+        return input.holding(channels, -len(shape))
+    stride = run * math.prod(input.shape[axis:][1:])  # from one row to the next
+    for axis in range(-len(shape), 0):
+        inner = math.prod(shape[axis:][1:])
+        if stride % inner == 0 and shape[axis] * inner % (stride * size) == 0:
+            return Jet(channels, input.plan, Rows(size, axis, stride // inner))
+    raise NoRule(MIXES_ROWS)
+
+
+@computes("expand expand_as broadcast_to contiguous clone positive")
+@computes("to type type_as float double half bfloat16 cpu cuda")
+def _same_values(call: Call, input: Jet, *args: Operand, **kwargs: Operand) -> Jet:
+    (result,) = call.results
+    require(result.device == input.before.device, "it changes the device")
+    if result.shape == input.shape:
+        return input
+    return input.holding(with_rank(input.channels, result.ndim).expand(-1, *result.shape))
 
 
 @computes("cumsum")
@@ -113,70 +137,88 @@ def _cumsum(input: Jet, dim: int) -> Jet:
     return input.holding(input.channels.cumsum(input.other_axis(dim)))
 
 
-def _other_axes(jet: Jet, dims: Any) -> list[int]:
-    return [jet.other_axis(dim) for dim in (dims if isinstance(dims, Sequence) else [dims])]
-
-
 @computes("flip")
-def _flip(input: Jet, dims: Any) -> Jet:
-    return input.holding(input.channels.flip(_other_axes(input, dims)))
+def _flip(input: Jet, dims: Any, *more: int) -> Jet:
+    dims = [*dims] if isinstance(dims, Sequence) else [dims, *more]
+    return input.holding(input.channels.flip([*map(input.other_axis, dims)]))
 
 
 @computes("roll")
 def _roll(input: Jet, shifts: Any, dims: Any) -> Jet:
-    axes = _other_axes(input, dims)
-    require(bool(axes))
-    return input.holding(input.channels.roll(shifts, axes))
+    require(dims is not None and dims != () and dims != [])
+    return input.holding(input.channels.roll(shifts, input.other_axes(dims)))
 
 
-@computes("cat", "concat", "concatenate")
-def _cat(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Jet:
+def _register_triangle(name: str) -> None:
+    @computes(name)
+    def rule(input: Jet, diagonal: int = 0) -> Jet:
+        return input.holding(getattr(torch, name)(input.channels, diagonal))
+
+
+_register_triangle("triu")
+_register_triangle("tril")
+
+
+def _index_for(jet: Jet, index: Tensor) -> Tensor:
+    require(index.ndim == jet.ndim)
+    jet.require_rows_apart(index.shape[jet.rows.axis] == jet.shape[jet.rows.axis])
+    return index.expand(len(jet.plan), *index.shape)
+
+
+@computes("gather")
+def _gather(input: Jet, dim: int, index: Tensor) -> Jet:
+    return input.holding(input.channels.gather(input.other_axis(dim), _index_for(input, index)))
+
+
+@computes("take_along_dim")
+def _take_along_dim(input: Jet, indices: Tensor, dim: int) -> Jet:
+    return input.holding(input.channels.take_along_dim(indices[None], input.other_axis(dim)))
+
+
+@computes("scatter_add")
+def _scatter_add(input: Operand, dim: int, index: Tensor, src: Operand) -> Jet:
+    jet = leader((input, src))
+    target, source, axis = channels_of(input, jet), channels_of(src, jet), jet.other_axis(dim)
+    jet.require_rows_apart(target.shape[jet.rows.axis] == source.shape[jet.rows.axis])
+    return jet.holding(target.scatter_add(axis, _index_for(jet, index), source))
+
+
+@computes("index_add")
+def _index_add(
+    input: Operand, dim: int, index: Tensor, source: Operand, *, alpha: float = 1
+) -> Jet:
+    jet = leader((input, source))
+    target, added = channels_of(input, jet), channels_of(source, jet)
+    return jet.holding(target.index_add(jet.other_axis(dim), index, added, alpha=alpha))
+
+
+@computes("cat concat concatenate")
+def _cat(tensors: Operands, dim: int = 0) -> Jet:
     jet = leader(tensors)
     require(all(tensor.ndim == jet.ndim for tensor in tensors))
-    along = jet.other_axis(dim if axis is None else axis)
-    return jet.holding(torch.cat([channels_of(t, jet, jet.ndim) for t in tensors], along))
+    return jet.holding(torch.cat([channels_of(t, jet) for t in tensors], jet.other_axis(dim)))
 
 
 @computes("stack")
-def _stack(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Jet:
-    jet, dim = leader(tensors), dim if axis is None else axis
-    require(all(tensor.ndim == jet.ndim for tensor in tensors) and -jet.ndim - 1 <= dim <= jet.ndim)
+def _stack(tensors: Operands, dim: int = 0) -> Jet:
+    jet = leader(tensors)
     along = dim % (jet.ndim + 1) - (jet.ndim + 1)
-    channels = torch.stack([channels_of(tensor, jet, jet.ndim) for tensor in tensors], along)
-    return jet.holding(channels, jet.axis - (along >= jet.axis))
+    channels = torch.stack([channels_of(tensor, jet) for tensor in tensors], along)
+    return jet.holding(channels, jet.rows.axis - (along >= jet.rows.axis))
 
 
 @computes("hstack")
-def _hstack(tensors: Sequence[Any]) -> Jet:
-    return _cat(tensors, 1)
+def _hstack(tensors: Operands) -> Jet:
+    return _cat(tensors, int(tensors[0].ndim > 1))
 
 
 @computes("vstack")
-def _vstack(tensors: Sequence[Any]) -> Jet:
+def _vstack(tensors: Operands) -> Jet:
+    require(tensors[0].ndim > 0 and len({tensor.ndim for tensor in tensors}) == 1)
     return _stack(tensors) if tensors[0].ndim == 1 else _cat(tensors)
 
 
 @computes("column_stack")
-def _column_stack(tensors: Sequence[Any]) -> Jet:
+def _column_stack(tensors: Operands) -> Jet:
+    require(tensors[0].ndim > 0 and len({tensor.ndim for tensor in tensors}) == 1)
     return _stack(tensors, 1) if tensors[0].ndim == 1 else _cat(tensors, 1)
-
-
-def _assign(input: Any, index: Any, value: Any) -> Jet:
-    index = index if isinstance(index, tuple) else (index,)
-    require(all(type(entry) in (int, slice, type(None), type(...)) for entry in index))
-    like = input if isinstance(input, Jet) else value
-    target = like.holding(channels_of(input, like, input.ndim).clone())
-    if like is not input:  # a buffer being filled, whose first axis is taken for the batch
-        target.axis = -input.ndim
-    axes = _axis_after(target, lambda tensor: tensor[index])
-    region = target.channels[(slice(None), *index)]
-    target.require_rows_apart(not isinstance(value, Jet) or axes == [value.axis])
-    region.copy_(channels_of(value, target, region.ndim - 1))
-    return target
-
-
-def _overwrite(input: Any, other: Jet) -> Jet:
-    return other.holding(with_rank(other.channels, input.ndim).expand(-1, *input.shape))
-
-
-IN_PLACE.update({Tensor.__setitem__: _assign, Tensor.copy_: _overwrite})

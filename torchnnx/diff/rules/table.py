@@ -1,25 +1,63 @@
 """Which rule belongs to which torch function.
 
 A rule takes the function's own arguments, with a `Jet` for each tensor that depends on the input,
-and returns the result's `Jet`. If it raises, the op runs as one without a rule.
+and returns a `Jet` for each result. Its annotations say where a jet must or may be. It declines a
+call with `NoRule`, and any other exception is a bug.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-Rule = Callable[..., Any]
-R = TypeVar("R", bound=Rule)
+from torchnnx.diff.jet import Jet, NoRule, Operand, require
 
-# These replace the op. Those in `IN_PLACE` give the new contents of the first argument.
-COMPUTED: dict[Any, Rule] = {}
-IN_PLACE: dict[Any, Rule] = {}
-# These follow the op, whose result may be a view, and get it and that result as first arguments.
-FOLLOWING: dict[Any, Rule] = {}
+R = TypeVar("R", bound=Callable[..., Any])
+Operands: TypeAlias = Sequence[Jet | Tensor]
 
-_NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special)
+_NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg)
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_SETTLED = ("inplace", "out", "dtype")  # by the call itself, and by the operands' casts
+
+
+class Call(NamedTuple):
+    """What a rule gets first, if it asks for it."""
+
+    function: Any
+    results: Sequence[Tensor]
+
+
+def _has_jet(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = [*value.values()]
+    return any(map(_has_jet, value)) if type(value) in (list, tuple) else isinstance(value, Jet)
+
+
+class Rule:
+    def __init__(self, function: Callable[..., Any], casts: bool = True) -> None:
+        """If it `casts`, its operands come in the dtype of the result."""
+        self._function, self._signature, self.casts = function, inspect.signature(function), casts
+        self._kinds = {name: p.annotation for name, p in self._signature.parameters.items()}
+
+    def __call__(self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args = [call, *args] if self._kinds.get("call") is Call else args
+        kwargs = {_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items() if k not in _SETTLED}
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError:
+            raise NoRule("its rule does not take these arguments") from None
+        for name, value in bound.arguments.items():
+            if self._kinds[name] is Jet:
+                require(isinstance(value, Jet), f"its {name} does not depend on x, but others do")
+            elif self._kinds[name] not in (Operand, Operand | None, Operands):
+                require(not _has_jet(value), f"its {name} depends on x")
+        return self._function(*args, **kwargs)
+
+
+RULES: dict[Any, Rule] = {}
+IN_PLACE: set[Any] = {Tensor.__setitem__, Tensor.__ipow__}  # these overwrite their first argument
 
 
 def spellings(name: str) -> Iterator[Any]:
@@ -32,38 +70,35 @@ def spellings(name: str) -> Iterator[Any]:
             yield found.__get__
 
 
-def register(function: Any, rule: Rule) -> None:
-    """`function` is a callable, or a name whose in-place spellings get the rule too."""
-    if callable(function):
-        COMPUTED[function] = rule
-        return
-    COMPUTED.update(dict.fromkeys(spellings(function), rule))
-    IN_PLACE.update(dict.fromkeys(spellings(function + "_"), rule))
-
-
 def computes(*functions: Any) -> Callable[[R], R]:
-    def decorate(rule: R) -> R:
-        for function in functions:
-            register(function, rule)
-        return rule
+    """Each is a callable, or some names, whose in-place spellings get the rule too."""
+
+    def decorate(function: R) -> R:
+        rule = Rule(function)
+        for each in functions:
+            for name in each.split() if isinstance(each, str) else ():
+                IN_PLACE.update(spellings(name + "_"))
+                RULES.update(dict.fromkeys([*spellings(name), *spellings(name + "_")], rule))
+            if callable(each):
+                RULES[each] = rule
+        return function
 
     return decorate
 
 
-def computes_ours(declared: Any) -> Callable[[R], R]:
-    """For an op of ours. The rule gets the call as an instance of the declaration."""
+def computes_ours(*declarations: Any) -> Callable[[R], R]:
+    """The rule gets the call as an instance of the declaration, and then the call's results."""
 
-    def decorate(rule: R) -> R:
-        overload, schema = getattr(torch.ops.torchnnx, declared.name).default, declared.schema
-        register(overload, lambda *flat: rule(schema.make(*schema.parse(flat))))
-        return rule
+    def register(declared: Any, function: Callable[..., Any]) -> None:
+        def rule(call: Call, *flat: Operand) -> Any:
+            return function(declared.schema.make(*declared.schema.parse(flat)), call.results)
 
-    return decorate
+        overload = getattr(torch.ops.torchnnx, declared.name).default
+        RULES[overload] = Rule(rule, declared.follows_autocast)
 
-
-def follows(*names: str) -> Callable[[R], R]:
-    def decorate(rule: R) -> R:
-        FOLLOWING.update({function: rule for name in names for function in spellings(name)})
-        return rule
+    def decorate(function: R) -> R:
+        for declared in declarations:
+            register(declared, function)
+        return function
 
     return decorate

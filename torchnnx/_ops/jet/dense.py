@@ -13,7 +13,7 @@ from torchnnx._core.op import Gradients
 from torchnnx._ops.activation.channels import channel_add, channel_sum
 from torchnnx._ops.convolution.bilinear import Conv, conv, conv_data_grad, conv_filter_grad
 from torchnnx._ops.convolution.layer import DENSE
-from torchnnx._ops.laplacian.activation import after_channels
+from torchnnx._ops.jet.elementwise import after_channels
 
 
 def _as_rows(jet: Tensor) -> Tensor:

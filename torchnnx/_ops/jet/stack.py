@@ -14,10 +14,12 @@ from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Gradients
 from torchnnx._core.schema import TensorList
 from torchnnx._kernels import backend
-from torchnnx._ops.laplacian.activation import jet_activation, jet_activation_grad
-from torchnnx._ops.laplacian.dense import JetDense, jet_dense
+from torchnnx._ops.jet import programs
+from torchnnx._ops.jet.dense import JetDense, jet_dense
+from torchnnx._ops.jet.elementwise import activated, check_channels, fuses, jet_function_grad
 
-_SAVED_MULTIPLE = 16  # as in csrc/core/laplacian.h
+_POINT_GROUP, _FEW_INPUTS = 16, 16  # as in csrc/core/jet.h
+_MOST_CHANNELS = 256  # a chunk has a whole group of points, in every channel
 _WIDEST = 256  # beyond this, the weights would not stay in cache beside the points
 
 
@@ -45,13 +47,15 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
     jet: Tensor
     parameters: TensorList
     formulas: Formulas
-    summed: int
+    plan: str
 
     has_residual = keeps = True
 
     def fits(self, records: bool) -> bool:
         jet, width = self.jet, self.jet.shape[-1]
         if jet.dtype not in (torch.float32, torch.float64) or autocast_enabled():
+            return False
+        if jet.numel() == 0 or len(jet) > _MOST_CHANNELS or not fuses(self.plan, 1):
             return False
         for weight, bias, _ in _layers(self.parameters, self.formulas):
             shape: Sequence[int] = () if weight is None else weight.shape
@@ -68,21 +72,24 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
         jet = self.jet
         for weight, bias, formula in _layers(self.parameters, self.formulas):
             jet = jet_dense(jet, weight, bias)
-            jet = jet_activation(jet, formula, self.summed) if formula.name else jet
+            jet = activated(jet, formula, self.plan) if formula.name else jet
         return jet, jet.new_empty(0)
 
     def _widths(self) -> list[int]:
         return [0 if weight is None else weight.shape[0] for weight in self.parameters[::2]]
 
     def allocate(self) -> tuple[Tensor, Tensor]:
-        leading, widths = self.jet.shape[:-1], self._widths()
-        kept = widths if self.formulas.names[-1] else widths[:-1]
-        saved = self.jet.new_empty(*leading, sum(each + -each % _SAVED_MULTIPLE for each in kept))
-        return self.jet.new_empty(*leading, widths[-1]), saved
+        (channels, points, inputs), widths = self.jet.shape, self._widths()
+        kept = widths[int(inputs <= _FEW_INPUTS) : None if self.formulas.names[-1] else -1]
+        saved = self.jet.new_empty(channels, points + -points % _POINT_GROUP, sum(kept))
+        return self.jet.new_empty(channels, points, widths[-1]), saved
 
     def fill(self, result: tuple[Tensor, Tensor | None]) -> None:
         layers = _for_kernel(self.parameters, self.formulas)
-        backend.cpu.jet_stack(*result, self.jet.contiguous(), layers, self.summed)
+        check_channels(self.plan, self.jet)
+        backend.cpu.jet_stack(
+            *result, self.jet.contiguous(), layers, programs.activation(self.plan)
+        )
 
     def compute_value(self) -> Tensor:
         result = self.jet.new_empty(*self.jet.shape[:-1], self._widths()[-1])
@@ -97,7 +104,7 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
         return pruning.needed(self.node, lambda: True)  # it has too many leaves to ask about
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
-        flags, options = [wanted.jet, *wanted.parameters], (self.formulas, self.summed)
+        flags, options = [wanted.jet, *wanted.parameters], (self.formulas, self.plan)
         operands = (cotangent, self.kept, self.jet, self.parameters)
         found = iter(jet_stack_grad(*operands, *options, flags))
         return tuple([next(found) if flag else None for flag in flags])
@@ -111,7 +118,7 @@ class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
     jet: Tensor
     parameters: TensorList
     formulas: Formulas
-    summed: int
+    plan: str
     wanted: Sequence[bool]
 
     def fits(self, records: bool) -> bool:
@@ -122,11 +129,11 @@ class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
         for weight, bias, formula in _layers(self.parameters, self.formulas):
             z = jet_dense(jet, weight, bias)
             steps.append((JetDense(jet, weight, bias), z, formula))
-            jet = jet_activation(z, formula, self.summed) if formula.name else z
+            jet = activated(z, formula, self.plan) if formula.name else z
         gradients: list[Any] = [self.cotangent]
         for i, (layer, z, formula) in reversed(list(enumerate(steps))):
             y = gradients[0]
-            y = jet_activation_grad(z, y, formula, self.summed) if formula.name else y
+            y = jet_function_grad(z, None, y, formula, 0, self.plan)[0] if formula.name else y
             flags = (i > 0 or self.wanted[0], *self.wanted[1 + 2 * i : 3 + 2 * i])
             gradients[:1] = layer.backward(JetDense.schema.make(*flags), y)
         return [each for each in gradients if each is not None]
@@ -142,7 +149,9 @@ class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
         by_layer = list(zip(others[::2], others[1::2], strict=True))
         jets = (self.cotangent.contiguous(), self.jets.contiguous(), self.jet.contiguous())
         layers = _for_kernel(self.parameters, self.formulas)
-        backend.cpu.jet_stack_grad(by_jet, by_layer, *jets, layers, self.summed)
+        check_channels(self.plan, self.jet)
+        program = programs.activation_gradient(self.plan, 0, True)
+        backend.cpu.jet_stack_grad(by_jet, by_layer, *jets, layers, program)
 
     def products(self) -> int:
         weights = [0 if weight is None else weight.numel() for weight in self.parameters[::2]]

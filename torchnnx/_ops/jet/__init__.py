@@ -1,0 +1,1 @@
+"""Taylor mode. A jet is `(channels, *shape)`: a value and the derivatives that a plan lists."""

@@ -1,0 +1,43 @@
+"""A jet's program, as csrc/core/jet.h defines it, in torch's ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnnx._ops.activation.composed import activation
+from torchnnx._ops.jet import programs
+from torchnnx._ops.taps import widened
+
+
+def jet_program(
+    results: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    program: bytes,
+    name: str,
+    first: float,
+    second: float,
+) -> None:
+    channels = [channel for operand in operands for channel in widened(operand).unbind()]
+    x, rows = channels[0], dict(enumerate(channels, programs.FIRST_OPERAND))
+    rows[programs.ONE] = torch.ones_like(x)
+
+    def row(index: int) -> Tensor:
+        if index not in rows:
+            rows[index], order = torch.empty_like(x), index - programs.FIRST_DERIVATIVE
+            activation(rows[index], x, None, None, (), name, first, second, 0, order, 0)
+        return rows[index]
+
+    total: Any = 0
+    for weight, *factors, target, absorbs in programs.TERM.iter_unpack(program):
+        left, right = map(row, factors)
+        term = weight * left * right
+        for side, factor in ((programs.LEFT, left), (programs.RIGHT, right)):
+            term = term.masked_fill(factor == 0, 0) if absorbs & side else term
+        total = total + term
+        if target >= 0:
+            rows[target], total = total, 0
+    written = [channel for result in results for channel in result.unbind()]
+    for index, channel in enumerate(written, programs.FIRST_OPERAND + len(channels)):
+        channel.copy_(rows[index])

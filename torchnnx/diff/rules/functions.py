@@ -1,0 +1,171 @@
+"""Smooth elementwise functions, each from the list of its derivatives."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnnx._activation_table import Formula
+from torchnnx._ops.jet.elementwise import NO_FORMULA, activated, jet_function
+from torchnnx.diff import series
+from torchnnx.diff.jet import Jet, Operand, fixed, leader, rank_of, require, value_of, with_rank
+from torchnnx.diff.rules.arithmetic import add, either, multiply, scaled, square, subtract, where
+from torchnnx.diff.rules.piecewise import piecewise
+from torchnnx.diff.rules.table import computes
+
+
+def chained(jet: Jet, derivatives: Sequence[Tensor], channels: Tensor | None = None) -> Jet:
+    """The jet of a function with these derivatives at the jet's value."""
+    stacked = torch.stack(tuple(derivatives))
+    channels = with_rank(jet.channels if channels is None else channels, stacked.ndim - 1)
+    channels = channels.expand(-1, *stacked.shape[1:])
+    return jet.holding(jet_function(channels, stacked, NO_FORMULA, 0, jet.plan.text))
+
+
+def _in_range(jet: Jet, derivatives: Callable[[int, Tensor, Tensor], Sequence[Tensor]]) -> Jet:
+    """For a function with a pole or a branch point, such as log in log(exp(-400)).
+
+    There, its derivatives overflow and the powers of the jet underflow, or the reverse. So both are
+    scaled, by the number nearest to 1 between the sizes of the value and of the other channels.
+    """
+    sizes = jet.channels.detach().abs()
+    size, others = sizes[0], sizes[1:].amax(0) if len(sizes) > 1 else sizes[0]
+    s = torch.minimum(torch.maximum(size, others), torch.minimum(size, others).clamp(min=1))
+    s = s.masked_fill(s == 0, 1).nan_to_num(1, 1)
+    return chained(jet, derivatives(jet.plan.order, value_of(jet), s), jet.channels / s)
+
+
+def _function(names: str, derivatives: Callable[[int, Tensor], Sequence[Tensor]]) -> Any:
+    def rule(input: Jet) -> Jet:
+        return chained(input, derivatives(input.plan.order, value_of(input)))
+
+    return computes(names)(rule)
+
+
+def _singular(names: str, derivatives: Callable[[int, Tensor, Tensor], Sequence[Tensor]]) -> Any:
+    def rule(input: Jet) -> Jet:
+        return _in_range(input, derivatives)
+
+    return computes(names)(rule)
+
+
+def _inverse(names: str, function: Any, constant: int, sign: int, a: float) -> Any:
+    return _singular(names, lambda n, x, s: series.inverse(n, function(x), x, s, constant, sign, a))
+
+
+_ERF, _NORMAL = 2 / math.pi**0.5, (2 * math.pi) ** -0.5
+
+exp = _function("exp", lambda n, x: [x.exp()] * (n + 1))
+_function("expm1", lambda n, x: [x.expm1(), *[x.exp()] * n])
+_function("exp2", lambda n, x: series.exponential(n, x, 2.0))
+_function("sinh", lambda n, x: ([x.sinh(), x.cosh()] * (n + 1))[: n + 1])
+_function("cosh", lambda n, x: ([x.cosh(), x.sinh()] * (n + 1))[: n + 1])
+_function("tan", series.tangent)
+_function("sinc", series.sinc)
+_function("erf", lambda n, x: series.error_function(n, x.erf(), x, 2, _ERF))
+_function("erfc", lambda n, x: series.error_function(n, x.erfc(), x, 2, -_ERF))
+_function("ndtr", lambda n, x: series.error_function(n, torch.special.ndtr(x), x, 1, _NORMAL))
+log = _singular("log", lambda n, x, s: series.logarithm(n, x.log(), x, s))
+_singular("log2", lambda n, x, s: series.logarithm(n, x.log2(), x, s, 1 / math.log(2)))
+_singular("log10", lambda n, x, s: series.logarithm(n, x.log10(), x, s, 1 / math.log(10)))
+_log1p = _singular("log1p", lambda n, x, s: series.logarithm(n, x.log1p(), 1 + x, s))
+sqrt = _singular("sqrt", functools.partial(series.power, p=0.5))
+rsqrt = _singular("rsqrt", functools.partial(series.power, p=-0.5))
+reciprocal = _singular("reciprocal", functools.partial(series.power, p=-1))
+_atan = _inverse("atan arctan", torch.atan, 1, 1, -1)
+_inverse("atanh arctanh", torch.atanh, 1, -1, -1)
+_asin = _inverse("asin arcsin", torch.asin, 1, -1, -0.5)
+_inverse("asinh arcsinh", torch.asinh, 1, 1, -0.5)
+_inverse("acosh arccosh", torch.acosh, -1, 1, -0.5)
+
+
+@computes("acos arccos")
+def _acos(input: Jet) -> Jet:
+    return input.holding(torch.cat([value_of(input).acos()[None], -_asin(input).channels[1:]]))
+
+
+@computes("cos")
+def _cos(input: Jet) -> Jet:
+    return input.holding(activated(input.channels, Formula("sin"), input.plan.text, 1))
+
+
+@computes("logit")
+def _logit(input: Jet, eps: float | None = None) -> Jet:
+    input = input if eps is None else piecewise(torch.clamp, input, eps, 1 - eps)
+    return subtract(log(input), _log1p(scaled(input, -1)))
+
+
+@computes("pow __pow__", Tensor.__ipow__)
+def power(input: Operand, exponent: Operand) -> Jet:
+    if not isinstance(input, Jet):
+        jet = leader([exponent])
+        return chained(jet, series.exponential(jet.plan.order, value_of(jet), input))
+    if isinstance(exponent, Jet):
+        is_zero = fixed(input) == 0
+        at_zero = power(where(is_zero, input, 1), fixed(exponent))
+        return where(is_zero, at_zero, exp(multiply(exponent, log(where(is_zero, 1, input)))))
+    if rank_of(exponent) == 0 and not isinstance(exponent, Tensor) and exponent in (1, 2, 3):
+        return functools.reduce(multiply, [input] * int(exponent))
+    p = exponent.to(input.before.dtype) if isinstance(exponent, Tensor) else exponent
+    return _in_range(input, functools.partial(series.power, p=p))
+
+
+@computes("__rpow__")
+def _power_of(input: Operand, base: Operand) -> Jet:
+    return power(base, input)
+
+
+@computes("div divide true_divide")
+def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Jet:
+    require(rounding_mode is None, "it rounds")
+    if isinstance(other, Jet):
+        return multiply(input, reciprocal(other))
+    jet = leader([input])
+    if jet.open_layer() is not None:
+        return scaled(
+            jet, 1 / torch.as_tensor(other, dtype=jet.before.dtype, device=jet.before.device)
+        )
+    return jet.holding(with_rank(jet.channels, max(jet.ndim, rank_of(other))) / other)
+
+
+@computes("__rtruediv__")
+def _divide_into(input: Operand, other: Operand) -> Jet:
+    return divide(other, input)
+
+
+@computes("addcdiv")
+def _addcdiv(input: Operand, tensor1: Operand, tensor2: Operand, *, value: float = 1) -> Jet:
+    return add(input, either(divide, torch.div, tensor1, tensor2), alpha=value)
+
+
+@computes("hypot")
+def _hypot(input: Operand, other: Operand) -> Jet:
+    size = torch.maximum(fixed(input).abs(), fixed(other).abs()).detach()
+    size = size.masked_fill(size == 0, 1)
+    sides = [either(divide, torch.div, side, size) for side in (input, other)]
+    return scaled(sqrt(add(*[either(square, torch.square, side) for side in sides])), size)
+
+
+@computes("atan2 arctan2")
+def _atan2(input: Operand, other: Operand) -> Jet:
+    """The point is turned onto the positive axis, where the angle is an arctangent."""
+    y, x = fixed(input).detach(), fixed(other).detach()
+    radius = torch.hypot(y, x)
+
+    def turned(cosine: Tensor, sine: Tensor) -> Jet:
+        sides = [(other, cosine / radius), (input, sine / radius)]
+        return divide(add(*[either(multiply, torch.mul, *side) for side in sides]), radius)
+
+    return add(_atan(divide(turned(-y, x), turned(x, y))), torch.atan2(y, x))
+
+
+@computes("logaddexp")
+def _logaddexp(input: Operand, other: Operand) -> Jet:
+    is_larger = fixed(input) >= fixed(other)
+    larger = where(is_larger, input, other)
+    gap = subtract(where(is_larger, other, input), larger)
+    softplus = activated(gap.channels, Formula("softplus", 1.0, math.inf), gap.plan.text)
+    return add(larger, gap.holding(softplus))

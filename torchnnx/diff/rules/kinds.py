@@ -1,0 +1,206 @@
+"""Our ops by their kind, and stock's convolutions and pooling.
+
+A linear op takes the channels as it takes a mapped axis, and a bilinear one adds Leibniz's rule.
+Whatever these decline, and our ops that are derivatives themselves, go by their own rules of every
+order, as `recovery` applies them.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torchnnx._activation_table import Spec
+from torchnnx._core.kinds import Bilinear, Linear
+from torchnnx._ops.activation.channels import ChannelBroadcast, ChannelSum
+from torchnnx._ops.columns import patches  # noqa: F401  (its ops are linear)
+from torchnnx._ops.convolution.activated import ConvAct, ConvActOutput
+from torchnnx._ops.convolution.bilinear import Conv, ConvFilterGrad
+from torchnnx._ops.jet import released  # noqa: F401  (exported programs need its ops)
+from torchnnx._ops.jet.dense import JetDense, jet_dense
+from torchnnx._ops.jet.elementwise import JetFunction, JetProduct, activated, jet_product
+from torchnnx._ops.jet.plan import nested_plan
+from torchnnx._ops.pooling.maximum import MaxPool, MaxPoolGather
+from torchnnx._ops.pooling.mean import MeanPool, MeanPoolWithAnchor
+from torchnnx._ops.resampling.resample import Resample, resample
+from torchnnx._ops.resampling.taps import PADDINGS
+from torchnnx.diff.jet import Jet, channels_of, fixed, leader, product_rule, require
+from torchnnx.diff.rules.activations import activate, add_along
+from torchnnx.diff.rules.products import linear
+from torchnnx.diff.rules.table import Call, computes, computes_ours
+
+_ACROSS_SAMPLES = (ChannelBroadcast, ChannelSum, ConvFilterGrad)
+
+
+def _declarations(kind: Any) -> Iterator[Any]:
+    for each in kind.__subclasses__():
+        yield from [each] if "schema" in vars(each) else []
+        yield from _declarations(each)
+
+
+def _mapped(op: Any, tensors: Sequence[Any], places: Sequence[int], *channels: Tensor) -> Tensor:
+    """The op on each channel of the tensors in these places."""
+    count = max(map(len, channels))
+    given = {
+        i: each.expand(count, *each.shape[1:]) for i, each in zip(places, channels, strict=True)
+    }
+    call = type(op)(*[given.get(i, fixed(t)) for i, t in enumerate(tensors)], *op.options())
+    dims = type(op)(*[0 if i in given else None for i in range(len(tensors))], *op.options())
+    result, axis = call.batch(count, dims)
+    return torch.movedim(result, axis, 0)
+
+
+def _by_sample(op: Any, jet: Any, channels: Tensor) -> Jet:
+    jet.require_rows_apart(jet.rows.axis == -jet.ndim and not isinstance(op, _ACROSS_SAMPLES))
+    result: Jet = jet.holding(channels, 1 - channels.ndim)
+    return result
+
+
+@computes_ours(*_declarations(Linear))
+def _linear(op: Any, _: Any) -> Jet:
+    """Any other tensor is a constant, or an anchor, by which the derivative is zero."""
+    jet, *others = op.tensors()
+    require(isinstance(jet, Jet))
+    return _by_sample(op, jet, _mapped(op, [None, *others], [0], jet.channels))
+
+
+@computes_ours(*_declarations(Bilinear))
+def _bilinear(op: Any, _: Any) -> Any:
+    a, b, *bias = op.tensors()
+    if isinstance(op, Conv) and not op.layer.window.kernel and op.layer.groups == 1:
+        return linear(a, b, *bias)
+    places = [i for i, factor in enumerate((a, b)) if isinstance(factor, Jet)]
+    require(bool(places))
+    jet, product = (
+        leader((a, b)),
+        functools.partial(_mapped, op, [a, b, *[None] * len(bias)], places),
+    )
+    jet.require_rows_apart(places == [0])
+    if len(places) == 2:
+        result = _by_sample(op, jet, product_rule(product, a.channels, b.channels, jet.plan))
+    else:
+        result = _by_sample(op, jet, product(jet.channels))
+    return add_along(result, bias[0] if bias else None, 1, result.ndim)
+
+
+@computes_ours(ConvAct, ConvActOutput)
+def _conv_act(op: Any, _: Any) -> tuple[Jet, Jet]:
+    z = _bilinear(op.conv(), ())
+    return activate(z, Spec(op.formula, op.parameter)), z
+
+
+@computes_ours(MeanPoolWithAnchor)
+def _meanpool(op: Any, results: Sequence[Tensor]) -> tuple[Jet, Tensor]:
+    return _linear(MeanPool(op.x, op.geometry, op.count), ()), results[1]
+
+
+@computes_ours(MaxPool)
+def _maxpool(op: Any, results: Sequence[Tensor]) -> Jet:
+    return _linear(MaxPoolGather(op.x, results[1], op.x, op.geometry), ())
+
+
+@computes_ours(Resample)
+def _resample(op: Any, _: Any) -> Jet:
+    jet, plan = op.x, op.plan._replace(channels_last=False)
+    require(isinstance(jet, Jet))
+    for i, (size, resized, low) in enumerate(
+        zip(plan.inputs, plan.outputs, plan.lows, strict=True)
+    ):
+        if plan.mode not in PADDINGS or size != resized or low != 0:
+            jet.other_axis(i - len(plan.inputs))
+    channels = resample(jet.channels, None, plan.linear_part(plan.transposed))
+    if plan.value != 0:  # which only the value gets
+        channels = torch.cat([resample(jet.channels[:1], None, plan), channels[1:]])
+    result: Jet = jet.holding(channels)
+    return result
+
+
+# A jet of jets is one jet, with a channel for each pair of channels.
+
+
+def _merged(operand: Any, like: Jet) -> Tensor:
+    like.other_axis(0)
+    return channels_of(operand, like).flatten(0, 1)
+
+
+def _split(channels: Tensor, like: Jet) -> Jet:
+    return like.holding(channels.unflatten(0, (len(like.plan), -1)))
+
+
+@computes_ours(JetDense)
+def _jet_dense(op: Any, _: Any) -> Jet:
+    jet = op.jet
+    require(not any(isinstance(each, Jet) for each in (op.weight, op.bias)))
+    jet.other_axis(-1)
+    return _split(jet_dense(_merged(jet, jet), op.weight, op.bias), jet)
+
+
+@computes_ours(JetProduct)
+def _jet_product(op: Any, _: Any) -> Jet:
+    require(not op.transposed)
+    jet = leader((op.a, op.b))
+    plan = nested_plan(jet.plan.text, op.plan)
+    return _split(jet_product(_merged(op.a, jet), _merged(op.b, jet), plan, False), jet)
+
+
+@computes_ours(JetFunction)
+def _jet_function(op: Any, _: Any) -> Jet:
+    require(op.derivatives is None)
+    plan = nested_plan(op.jet.plan.text, op.plan)
+    return _split(activated(_merged(op.jet, op.jet), op.formula, plan, op.order), op.jet)
+
+
+def _for_ranks(*names: str) -> str:
+    return " ".join(f"{name}{rank}d" for name in names for rank in (1, 2, 3))
+
+
+def _as_samples(call: Call, input: Jet, *args: Any, **kwargs: Any) -> Jet:
+    input.require_rows_apart(input.rows.axis == -input.ndim)
+    channels = call.function(input.channels.flatten(0, 1), *args, **kwargs)
+    return input.holding(channels.unflatten(0, input.channels.shape[:2]), -channels.ndim)
+
+
+@computes(_for_ranks("conv", "conv_transpose"))
+def _stock_conv(
+    call: Call, input: Jet, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    require(input.ndim == weight.ndim, "it has no batch axis")
+    return add_along(_as_samples(call, input, weight, None, *args, **kwargs), bias, 1, input.ndim)
+
+
+@computes(_for_ranks("avg_pool", "adaptive_avg_pool"), "interpolate pixel_shuffle pixel_unshuffle")
+def _stock_linear(call: Call, input: Jet, *args: Any, **kwargs: Any) -> Jet:
+    require(input.ndim > 3 or "shuffle" not in call.function.__name__, "it has no batch axis")
+    return _as_samples(call, input, *args, **kwargs)
+
+
+@computes(functional.pad)
+def _stock_pad(
+    call: Call, input: Jet, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Jet:
+    for i, amount in enumerate(pad):
+        if amount != 0:
+            input.other_axis(-1 - i // 2)
+    if mode != "constant":
+        return _as_samples(call, input, pad, mode)
+    value_part, rest = input.channels.split([1, len(input.plan) - 1])
+    parts = [functional.pad(value_part, pad, value=value), functional.pad(rest, pad)]
+    return input.holding(torch.cat(parts))
+
+
+def _register_max_pool(rank: int) -> None:
+    stock = getattr(functional, f"max_pool{rank}d")
+
+    @computes(stock)
+    def rule(input: Jet, *args: Any, **kwargs: Any) -> Jet:
+        input.require_rows_apart(input.rows.axis < -rank)
+        _, indices = stock(fixed(input), *args, **kwargs | {"return_indices": True})
+        found = input.channels.flatten(-rank).take_along_dim(indices.flatten(-rank)[None], -1)
+        return input.holding(found.unflatten(-1, indices.shape[-rank:]))
+
+
+for _rank in (1, 2, 3):
+    _register_max_pool(_rank)
