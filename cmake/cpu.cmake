@@ -17,7 +17,7 @@ set(avx2_options -DTORCHNNX_VECTOR_BYTES=32 -DTORCHNNX_REGISTERS=16 -mavx2 -mfma
     $<$<CXX_COMPILER_ID:GNU>:-mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store>)
 set(avx512_options -DTORCHNNX_VECTOR_BYTES=64 -DTORCHNNX_REGISTERS=32 -mavx2 -mfma -mf16c
     -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-# For tests only: the AVX-512 variant's vector width and block sizes in AVX2 instructions.
+# For tests only: the AVX-512 variants' vector width, block sizes and bfloat16 products, in AVX2.
 # Optimising vectors that fit no register takes GCC several minutes for one file.
 set(wide_options -DTORCHNNX_VECTOR_BYTES=64 -DTORCHNNX_REGISTERS=32 -mavx2 -mfma -mf16c -Og)
 
@@ -31,8 +31,8 @@ find_package(Threads REQUIRED)
 
 # Links the variants that follow `target` into it, with the code that chooses among them.
 function(link_variants target)
-  add_library(${target}_dispatch OBJECT csrc/cpu/dispatch.cpp csrc/cpu/scratch.cpp
-              csrc/cpu/threads.cpp)
+  add_library(${target}_dispatch OBJECT csrc/cpu/caches.cpp csrc/cpu/dispatch.cpp
+              csrc/cpu/scratch.cpp csrc/cpu/threads.cpp)
   foreach(variant IN LISTS ARGN)
     if(NOT DEFINED ${variant}_options)
       message(FATAL_ERROR "torchnnx: TORCHNNX_VARIANTS holds '${variant}'; expected some of "

@@ -86,4 +86,9 @@ void conv_filter_grad(const Tensor& weight, const Tensor& x, const Tensor& y, co
   call.run(weight, Kernel::function(), views.convolution, views.x, views.y, views.weight);
 }
 
+template <class Kernel>
+void multiply_in_registers(const Tensor& like, int64_t products) {
+  Call(Kernel::name(), like).launch(Kernel::function(), like.dtype, products);
+}
+
 }  // namespace torchnnx::bindings

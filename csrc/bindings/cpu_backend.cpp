@@ -5,6 +5,7 @@
 #include "bindings/backend.h"
 #include "bindings/gate.h"
 #include "bindings/signature.h"
+#include "cpu/caches.h"
 #include "cpu/dispatch.h"
 #include "cpu/scratch.h"
 #include "cpu/threads.h"
@@ -13,6 +14,7 @@ namespace torchnnx::bindings::backend {
 namespace {
 
 cpu::Variant active;
+thread_local double saved_products = 0;
 
 }  // namespace
 
@@ -24,6 +26,8 @@ const Kernels& kernels() { return active.kernels(); }
 Context context_for(const Tensor&) {
   Context context;
   context.threads = torch.get_num_threads().cast<int>();
+  context.has_bfloat16_products = active.has_bfloat16_products;
+  context.saved_products = &saved_products;
   return context;
 }
 
@@ -39,6 +43,14 @@ void bind(py::module_& module) {
   module.def("make_gate", make_gate);
   module.def("signature", signature);
   module.def("threading", cpu::threading_name);
+  module.def("has_matrix_units", cpu::has_matrix_units);
+  module.def("saved_products", [] { return saved_products; });
+  module.def("caches", [] {
+    return std::tuple(cpu::caches().first, cpu::caches().second, cpu::caches().last);
+  });
+  module.def("assume_caches", [](int64_t first, int64_t second, int64_t last) {
+    cpu::assume_caches({first, second, last});
+  });
   module.def("isa", [] { return active.name; });
   module.def("supported_isas", [variants] {
     py::list names;

@@ -7,7 +7,9 @@
 namespace torchnnx {
 
 struct Context {
-  int threads = 1;  // CPU
+  int threads = 1;  // CPU, like the two below
+  bool has_bfloat16_products = false;
+  double* saved_products = nullptr;  // optional: grows by what fast algorithms did not multiply
 
   int device = 0;  // CUDA, like the two below
   void* stream = nullptr;

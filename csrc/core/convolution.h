@@ -33,7 +33,9 @@ struct Convolution {
          const View& y)                                                                           \
   KERNEL(conv_data_grad, const Convolution&, const View& y, const View& weight, const View& bias, \
          const View& x)                                                                           \
-  KERNEL(conv_filter_grad, const Convolution&, const View& x, const View& y, const View& weight)
+  KERNEL(conv_filter_grad, const Convolution&, const View& x, const View& y, const View& weight)  \
+  /* For the benchmark: so many products, as fast as the processor can. */                        \
+  CPU_KERNEL(multiply_in_registers, DType, int64_t products)
 TORCHNNX_DECLARE_FAMILY(convolution, TORCHNNX_CONVOLUTION_KERNELS)
 
 }  // namespace torchnnx

@@ -36,6 +36,11 @@ namespace {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+[[maybe_unused]] bool has_avx512_bf16() {
+  unsigned features, b, c, d;
+  return has_avx512() && __get_cpuid_count(7, 1, &features, &b, &c, &d) && (features >> 5 & 1);
+}
 #endif
 
 }  // namespace
@@ -43,7 +48,7 @@ namespace {
 std::vector<Variant> supported_variants() {
   std::vector<Variant> variants;
 #ifdef TORCHNNX_HAS_WIDE
-  if (has_avx2()) variants.push_back({"wide", wide::kernels});
+  if (has_avx2()) variants = {{"wide", wide::kernels}, {"wide_bf16", wide::kernels, true}};
 #endif
 #ifdef TORCHNNX_HAS_BASELINE
   variants.push_back({"baseline", baseline::kernels});
@@ -56,8 +61,18 @@ std::vector<Variant> supported_variants() {
 #endif
 #ifdef TORCHNNX_HAS_AVX512
   if (has_avx512()) variants.push_back({"avx512", avx512::kernels});
+  if (has_avx512_bf16()) variants.push_back({"avx512_bf16", avx512::kernels, true});
 #endif
   return variants;
+}
+
+bool has_matrix_units() {
+#ifdef __x86_64__
+  unsigned a, b, c, features;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &features) && (features >> 22 & 1);  // AMX-BF16
+#else
+  return false;
+#endif
 }
 
 }  // namespace cpu

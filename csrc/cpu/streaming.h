@@ -22,7 +22,7 @@ TORCHNNX_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
 }
 
 inline bool worth_streaming(const void* result, int64_t bytes) {
-  return bytes >= tuning::streaming::kLeastBytes &&
+  return bytes >= tuning::streaming::least_bytes() &&
          reinterpret_cast<std::uintptr_t>(result) % kVectorBytes == 0;
 }
 

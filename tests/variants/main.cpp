@@ -73,7 +73,8 @@ int main(int count, char** arguments) {
   const std::string name = arguments[2];
   const auto variant = std::find_if(supported.begin(), supported.end(),
                                     [&](const cpu::Variant& each) { return name == each.name; });
-  if (variant == supported.end() || (mode == "compare" && variant + 1 != supported.end())) {
+  if (variant == supported.end() ||
+      (mode == "compare" && variant->kernels != supported.back().kernels)) {
     std::fprintf(stderr, "expected %s, but this processor gets %s\n", name.c_str(),
                  supported.empty() ? "nothing" : supported.back().name);
     return 1;
@@ -82,6 +83,7 @@ int main(int count, char** arguments) {
   if (!record) return std::perror(arguments[3]), 1;
 
   variants::Driver driver(variant->kernels(), record, mode == "compare");
+  driver.context.has_bfloat16_products = variant->has_bfloat16_products;
   variants::run_convolutions(driver);
   variants::run_pooling(driver);
   variants::run_activations(driver);

@@ -27,6 +27,7 @@ class Layer(NamedTuple):
     dilation: int = 1
 
 
+PIECEWISE = ["leaky_relu", "relu", "hardtanh"]
 POOLS = {
     "vgg": ((32, 64, 56, 56), 2, 2, 0),
     "resnet": ((8, 64, 112, 112), 3, 2, 1),
@@ -189,7 +190,7 @@ def activation(
 
     ours, stock = (functools.partial(run, getattr(space, name)) for space in (torchnnx, F))
     # Reads and writes: 2, 3 and 3, then 4 for a second derivative or 1 for its zeros.
-    return Trial(ours, [stock], bytes_moved=x.nbytes * (9 if name == "leaky_relu" else 12))
+    return Trial(ours, [stock], bytes_moved=x.nbytes * (9 if name in PIECEWISE else 12))
 
 
 def dense(device: torch.device) -> Trial:
@@ -201,6 +202,19 @@ def dense(device: torch.device) -> Trial:
         *[tensor.requires_grad_() for tensor in inputs],
     )
     trial.flops = 6 * math.prod(rows) * 128
+    return trial
+
+
+def mlp(device: torch.device, dtype: torch.dtype) -> Trial:
+    """A transformer's, forward and backward."""
+    shapes = [filling((512, 768), device), (3072, 768), (3072,), (768, 3072), (768,)]
+    inputs = [(random(shape, device, dtype=dtype) / 16).requires_grad_() for shape in shapes]
+    trial = both_passes(
+        lambda x, w1, b1, w2, b2: torchnnx.dense(torchnnx.dense(x, w1, b1, "gelu"), w2, b2),
+        lambda x, w1, b1, w2, b2: F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2),
+        *inputs,
+    )
+    trial.flops = 12 * inputs[0].numel() * 3072
     return trial
 
 
@@ -249,6 +263,12 @@ def rows() -> list[Row]:
         "res64": functools.partial(_conv_at_tenfold_batch, DENSE["res64"]),
         "depthwise7": functools.partial(_conv_at_tenfold_batch, NARROW["depthwise7"]),
     }
+    # Without them, stock's reference loops would take minutes.
+    has_bfloat16_products = "avx512_bf16" in torchnnx.build_info()["supported_isas"]
+    bfloat16_layers = [
+        Row("MLP, bfloat16", 0.9, {"768-3072-768": functools.partial(mlp, dtype=torch.bfloat16)}),
+        row("convolution, bfloat16", 1, convolution, DENSE, passes="all", dtype=torch.bfloat16),
+    ]
     return [
         row("maxpool, contiguous", 6, pooling, POOLS),
         row("maxpool, channels-last", 1.7, pooling, POOLS, last=True),
@@ -274,6 +294,9 @@ def rows() -> list[Row]:
         row("smooth activations to order 2", 2.5, activation, smooth),
         row("activations, channels-last", None, activation, ["leaky_relu", *smooth], last=True),
         Row("dense with tanh", 1, {"4096x128x128": dense}),
+        row("piecewise activations, bfloat16", 1, activation, PIECEWISE, dtype=torch.bfloat16),
+        row("piecewise activations, float16", 1, activation, PIECEWISE, dtype=torch.float16),
+        *(bfloat16_layers if has_bfloat16_products else []),
         row("16 elements", 0.7, tiny, ["maxpool", "conv", "leaky_relu"]),
         Row("tenfold batch, beside ten batches", 1 / 1.2, scaling),  # type: ignore[arg-type]
     ]

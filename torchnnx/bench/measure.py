@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._kernels.backend import cpu
+
 Run = Callable[[], Sequence[Tensor]]
 
 
@@ -96,8 +98,14 @@ def _compare(trial: Trial) -> torch.dtype:
 
 def _limit(trial: Trial, dtype: torch.dtype, device: torch.device) -> tuple[Any, float]:
     """The machine's limit as something to time, and how many of those the trial is worth."""
+    if trial.flops and device.type == "cpu":
+        before, products = cpu.saved_products(), 2**28
+        trial.ours()
+        done = trial.flops / 2 - (cpu.saved_products() - before)
+        like = torch.empty(1, dtype=dtype)
+        return functools.partial(cpu.multiply_in_registers, like, products), done / products
     if trial.flops:
-        side = 8192 if device.type == "cuda" else 768
+        side = 8192
         matrix = torch.randn(side, side, dtype=dtype, device=device)
         product = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
         return product, trial.flops / (2 * side**3)

@@ -135,14 +135,14 @@ def rows(compile_peer: bool = False) -> list[Row]:
         row, build=critic_step, cases=list(CRITICS), compile_peer=compile_peer
     )
     return [
-        critics("plain training step", 1.15, loss=plain_loss),
-        critics("critic loss + gradient penalty", 1.7, loss=loss_and_penalty),
+        critics("plain training step", 1.55, loss=plain_loss),
+        critics("critic loss + gradient penalty", 2.4, loss=loss_and_penalty),
         critics(
             "critic loss + gradient penalty, float64",
             2.5,
             loss=loss_and_penalty,
             dtype=torch.float64,
         ),
-        critics("penalty alone (R1)", 2.3, loss=_penalty_alone),
+        critics("penalty alone (R1)", 3.2, loss=_penalty_alone),
         critics("per-sample gradients", 1.5, loss=None),
     ]

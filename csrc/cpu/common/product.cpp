@@ -20,7 +20,7 @@ template <Form F, class A, int Rows, int Columns>
 TORCHNNX_INLINE void add_term(Vec<A> (&sums)[Rows][Columns], const A* const (&rows)[Rows],
                               int64_t offset, const A* panel, int64_t column_step) {
   using V = Vec<A>;
-  constexpr bool kScalarTable = F == Form::scalar_by_vector,
+  constexpr bool kScalarTable = F == Form::scalar_by_vector || F == Form::pairs,
                  kScalarPanel = F == Form::vector_by_scalar;
   if constexpr (Columns <= Rows || F == Form::depthwise) {
     V held[Columns];
@@ -33,7 +33,7 @@ TORCHNNX_INLINE void add_term(Vec<A> (&sums)[Rows][Columns], const A* const (&ro
       TORCHNNX_UNROLL
       for (int j = 0; j < Columns; ++j) {
         if constexpr (F == Form::depthwise) value = load(rows[i] + offset + j * kLanes<A>);
-        sums[i][j] = fma(value, held[j], sums[i][j]);
+        sums[i][j] = multiply_add<F == Form::pairs>(value, held[j], sums[i][j]);
       }
     }
   } else {
@@ -44,7 +44,8 @@ TORCHNNX_INLINE void add_term(Vec<A> (&sums)[Rows][Columns], const A* const (&ro
     for (int j = 0; j < Columns; ++j) {
       const V value = in_register(operand<kScalarPanel>(panel + j * column_step));
       TORCHNNX_UNROLL
-      for (int i = 0; i < Rows; ++i) sums[i][j] = fma(held[i], value, sums[i][j]);
+      for (int i = 0; i < Rows; ++i)
+        sums[i][j] = multiply_add<F == Form::pairs>(held[i], value, sums[i][j]);
     }
   }
 }
@@ -133,9 +134,10 @@ constexpr auto kBlocks = by_columns<A, F>(std::make_integer_sequence<int, most_c
 
 template <class A>
 void multiply(Form form, const Product<A>& product) {
+  constexpr Form kPairs = kHasPairs && sizeof(A) == 4 ? Form::pairs : Form::scalar_by_vector;
   static constexpr std::array<BlocksByRows<A>, 4> kByForm[] = {
       kBlocks<A, Form::scalar_by_vector>, kBlocks<A, Form::vector_by_scalar>,
-      kBlocks<A, Form::vector_by_vector>, kBlocks<A, Form::depthwise>};
+      kBlocks<A, Form::vector_by_vector>, kBlocks<A, Form::depthwise>, kBlocks<A, kPairs>};
   static constexpr int64_t kRows[] = {most_rows(1), most_rows(2), most_rows(3), most_rows(4)};
   if (product.row_count <= 0) return;
   if (const int most = most_columns(form); product.columns > most) {

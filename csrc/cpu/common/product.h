@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cpu/common/blocks.h"
+#include "cpu/common/multiply_add.h"
 #include "cpu/common/tuning.h"
 #include "cpu/lookahead.h"
 #include "cpu/simd.h"
@@ -22,6 +23,7 @@ enum class Form {
   vector_by_scalar,  // the lanes are the table's
   vector_by_vector,  // lane by lane
   depthwise,         // lane by lane, and each column has its own vector of the table
+  pairs,             // the GEMM, on words that each hold two bfloat16 terms
 };
 
 constexpr int most_columns(Form form) {

@@ -1,12 +1,12 @@
-// The CPU kernels' block sizes, thresholds and grain sizes, a namespace to a family. They suit a
-// first-level cache of 32 KiB and a second of 512 KiB or more. What the number of registers fixes
-// stays beside its loop.
+// The CPU kernels' block sizes, thresholds and grain sizes, a namespace to a family. What the
+// number of registers fixes stays beside its loop.
 //
-// Most of them affect only the speed. Those marked "Order" also decide the order of some sum, and
-// so the bits of a result: they must stay constants, and never follow the machine or the threads.
+// Most of them affect only the speed, and the functions among these follow the caches. Those marked
+// "Order" also decide the order of some sum, and so the bits of a result: they must stay constants,
+// and never follow the machine or the threads.
 #pragma once
 
-#include "core/portable.h"
+#include "cpu/caches.h"
 
 namespace torchnnx::tuning {
 
@@ -19,7 +19,7 @@ constexpr int64_t kKeptScratchBytes = 16 * MiB;  // by each thread, between call
 
 namespace streaming {
 // A smaller result may still be in the last-level cache when the next op reads it.
-constexpr int64_t kLeastBytes = 8 * MiB;
+inline int64_t least_bytes() { return cpu::caches().last / 4; }
 constexpr int64_t kMostStretches = 4096;  // of a box that is fetched early
 }  // namespace streaming
 
@@ -37,10 +37,12 @@ constexpr int64_t kChainRows = 32;                      // to a task of those
 }  // namespace thin
 
 namespace pooling {
-constexpr int64_t kBoxBytes = 128 * KiB, kLargestBoxBytes = 1 * MiB, kShortestRow = 32;
+inline int64_t box_bytes() { return cpu::caches().second / 8; }
+constexpr int64_t kLargestBoxBytes = 1 * MiB, kShortestRow = 32;
 // The widest pixel. Reading part of each channels-last pixel is slow enough that its box may grow.
 constexpr int64_t kWidestStagedBytes = 512, kWidestInPlaceBytes = 4096;
-constexpr int64_t kCachedBytes = 4 * MiB;  // a larger input is fetched ahead of its use
+// A larger input is fetched ahead of its use.
+inline int64_t cached_bytes() { return cpu::caches().last / 8; }
 constexpr int64_t kSparseStride = 6;  // inputs to a tap, from which staging them all is a waste
 constexpr double kTapsPerPass = 2.5;  // Order: what a pass along one axis costs beyond its taps
 }  // namespace pooling
@@ -68,16 +70,20 @@ constexpr int64_t kMostParts = 64;
 namespace convolution {
 // Order: the terms to a chain. A panel of weights this deep stays in the L1 cache.
 constexpr int64_t kChainLength = 288;
+constexpr int64_t kFewestPairedChannels = 16;  // Order: in and out, for native bfloat16 products
 
 // The tasks of the forward pass and the data gradient.
 constexpr int64_t kTasksPerThread = 4;
-constexpr int64_t kMostPhases = 1024;           // that are computed together
-constexpr int64_t kMostTilePixels = 8192;       // in all phases
+inline int64_t tile_bytes() { return cpu::caches().second * 5 / 32; }  // of a stage, and of sums
+constexpr int64_t kMostPhases = 1024;                                  // that are computed together
+constexpr int64_t kMostTilePixels = 8192;                              // in all phases
 constexpr int64_t kMostSharedBytes = 32 * MiB;  // of weights that are packed once for all threads
 
 // A larger source is fetched ahead of its use.
-constexpr int64_t kCachedPlanarBytes = 1 * MiB, kCachedGemmBytes = 4 * MiB;
-constexpr int64_t kCachedUnpaddedBytes = 8 * MiB, kUnpaddedBytesAhead = 512;
+inline int64_t cached_planar_bytes() { return cpu::caches().second; }
+inline int64_t cached_gemm_bytes() { return cpu::caches().last / 8; }
+inline int64_t cached_unpadded_bytes() { return cpu::caches().last / 4; }
+constexpr int64_t kUnpaddedBytesAhead = 512;
 
 // Order, of the filter gradient alone: the rest of this namespace, since it adds up a tile at a
 // time.
@@ -86,8 +92,8 @@ constexpr int64_t kCachedUnpaddedBytes = 8 * MiB, kUnpaddedBytesAhead = 512;
 constexpr int64_t kTilePositions = 512, kPlanarTilePositions = 4096;
 constexpr int64_t kFilterTilePositions = 256, kSlidingTilePositions = 1024;
 constexpr int64_t kPlanarTileElements = 16384;  // of the cotangent
-// A stage or a tile of sums fits the L2 cache, unless that leaves it few positions.
-constexpr int64_t kTileBytes = 160 * KiB, kMostStageBytes = 1 * MiB;
+// A stage fits the L2 cache, unless that leaves it few positions.
+constexpr int64_t kFilterTileBytes = 160 * KiB, kMostStageBytes = 1 * MiB;
 constexpr int64_t kFewPositions = 128, kFewestPositions = 32;
 constexpr int64_t kTileRows = 8, kNarrowestTile = 64;  // under a window of several rows
 
@@ -144,12 +150,13 @@ constexpr int64_t kFilterSquares = 64, kFilterBlockTerms = 64;  // to a tile, an
 
 constexpr int64_t kOutputBlock = 256;
 constexpr int64_t kFewOutputs = 64;  // that are worth transforming the inputs again
-constexpr int64_t kTileElements = 81920, kFewSquares = 48;
+inline int64_t tile_elements() { return cpu::caches().second * 5 / 64; }
+constexpr int64_t kFewSquares = 48;
 constexpr int64_t kPackedInputs = 16, kPanelDepth = 256;
 }  // namespace winograd
 
 namespace jet {
-constexpr int64_t kPanelBytes = 24 * KiB;  // of a chunk, which stay in the L1 cache
+inline int64_t panel_bytes() { return cpu::caches().first * 3 / 4; }  // of a chunk
 constexpr int64_t kElementsAhead = 1024;
 
 // Order, of a stack's weight gradients: its chunks, the panels in a chunk, and its slabs.

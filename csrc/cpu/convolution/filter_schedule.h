@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/convolution/lanes.h"
+#include "cpu/convolution/pairs.h"
 #include "cpu/convolution/slabs.h"
 #include "cpu/convolution/sliding.h"
 #include "cpu/convolution/unpadded.h"
@@ -26,9 +27,10 @@ struct FilterSchedule {
   const bool depthwise = lanes == Lanes::depthwise, planar = lanes == Lanes::pixels;
   const int64_t groups = depthwise ? 1 : layer_groups;
   const int64_t inputs = weight.size[1], outputs = y.channels() / groups, taps = weight.pixels();
-  const Form form = depthwise ? Form::depthwise
-                    : planar  ? Form::vector_by_vector
-                              : Form::scalar_by_vector;
+  const Form form = depthwise                ? Form::depthwise
+                    : planar                 ? Form::vector_by_vector
+                    : holds_pairs(x, weight) ? Form::pairs
+                                             : Form::scalar_by_vector;
   const int64_t column = planar ? 1 : L;  // outputs to a column of the product
   const bool slides = ((depthwise && taps > kMostUnpaddedTaps) || (planar && outputs == 1)) &&
                       y.size[3] >= 3 && has_series(plan[1]);
@@ -49,7 +51,8 @@ struct FilterSchedule {
   const int64_t group_block = group_block_size();
   const int64_t staged_channels = depthwise ? output_block : group_block * input_block;
   const int64_t y_block = (group_block - 1) * outputs + round_up(output_block, column);
-  const Tiling tiling = bounded_tiling(plan, x, tile_positions(), planar ? L : 1, staged_channels);
+  const Tiling tiling = bounded_tiling(plan, x, tile_positions(), planar ? L : 1, staged_channels,
+                                       tuned::kFilterTileBytes);
   const StageLayout layout{plan, x, tiling.size, staged_channels, arrangement()};
 
   const WeightBlocks blocks{weight,      groups,       group_block,

@@ -4,17 +4,33 @@
 #include "cpu/common/product.h"
 #include "cpu/common/thin.h"
 #include "cpu/convolution/filter_grad.h"
+#include "cpu/convolution/pairs.h"
 #include "cpu/convolution/scatter.h"
 #include "cpu/convolution/winograd.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
 
+// Winograd's transforms take (side + 1)² products for four windows.
+void note_transforms(const Context& context, int side, double direct_products) {
+  if (context.saved_products)
+    *context.saved_products +=
+        direct_products * (1 - (side + 1.0) * (side + 1) / (4 * side * side));
+}
+
+// Pairs have only the GEMM.
+Convolution for_pairs(Convolution convolution) {
+  convolution.algorithm = Algorithm::im2col;
+  return convolution;
+}
+
 template <class A>
 void correlate_best(const Context& context, const Correlation& c) {
   const int side = winograd::window_side(c.algorithm, c.plan, c.inputs(), c.outputs());
-  if (side && !winograd::has_structure(c)) return winograd::correlate<A>(context, c, side);
-  correlate<A>(context, c);
+  if (!side || winograd::has_structure(c)) return correlate<A>(context, c);
+  winograd::correlate<A>(context, c, side);
+  note_transforms(context, side,
+                  1.0 * c.result.numel() * c.inputs() * c.weight.pixels() / c.phase_count());
 }
 
 void run(const Context& context, const Correlation& c) {
@@ -24,7 +40,8 @@ void run(const Context& context, const Correlation& c) {
 // Whether this was a dense layer with a thin product.
 bool ran_thin(const Context& context, const Convolution& convolution, const Matrix& left,
               const Matrix& right, const View& bias, const Matrix& result) {
-  if (convolution.window.rank > 0 || convolution.groups > 1 || convolution.epilogue.activation)
+  if (convolution.window.rank > 0 || convolution.groups > 1 || convolution.epilogue.activation ||
+      holds_pairs(left.tensor, result.tensor))
     return false;
   const bool is_double = result.tensor.dtype == DType::float64;
   return (is_double ? multiply_thin<double> : multiply_thin<float>)(context, left, right, bias,
@@ -78,7 +95,8 @@ void filter_gradient_best(const Context& context, const Convolution& convolution
                        ? 0
                        : winograd::window_side(convolution.algorithm, plan, weight.size[1],
                                                y.channels() / groups);
-  if (side && winograd::filter_gradient<A>(context, plan, groups, x, y, weight, side)) return;
+  if (side && winograd::filter_gradient<A>(context, plan, groups, x, y, weight, side))
+    return note_transforms(context, side, 1.0 * y.batch() * y.pixels() * weight.numel());
   filter_gradient<A>(context, plan, groups, x, y, weight, convolution.algorithm);
 }
 
@@ -86,6 +104,9 @@ void filter_gradient_best(const Context& context, const Convolution& convolution
 
 void conv(const Context& context, const Convolution& convolution, const View& x, const View& weight,
           const View& bias, const View& y) {
+  if (multiplies_pairs(context, convolution, weight))
+    return conv(context, for_pairs(convolution), Pairs(context, x, 1), Pairs(context, weight, 1),
+                bias, y);
   const Matrix filters = Matrix::of(weight).transposed();
   if (ran_thin(context, convolution, Matrix::of(x), filters, bias, Matrix::of(y))) return;
   Correlation c = unplanned(convolution, x, weight, bias, y);
@@ -97,9 +118,14 @@ void conv(const Context& context, const Convolution& convolution, const View& x,
 
 void conv_data_grad(const Context& context, const Convolution& convolution, const View& y,
                     const View& weight, const View& bias, const View& x) {
+  const bool scatters =
+      !holds_pairs(y, x) && scattering_pays(convolution.window, y.channels() / convolution.groups);
+  if (!scatters && multiplies_pairs(context, convolution, weight))
+    return conv_data_grad(context, for_pairs(convolution), Pairs(context, y, 1),
+                          Pairs(context, weight, 0), bias, x);
   if (ran_thin(context, convolution, Matrix::of(y), Matrix::of(weight), bias, Matrix::of(x)))
     return;
-  if (scattering_pays(convolution.window, y.channels() / convolution.groups))
+  if (scatters)
     return (x.dtype == DType::float64 ? scatter<double> : scatter<float>)(context, convolution, y,
                                                                           weight, bias, x);
   Correlation c = unplanned(convolution, y, weight, bias, x);
@@ -113,6 +139,11 @@ void conv_data_grad(const Context& context, const Convolution& convolution, cons
 void conv_filter_grad(const Context& context, const Convolution& convolution, const View& x,
                       const View& y, const View& weight) {
   if (y.numel() == 0) return void(memset(weight.data, 0, weight.numel() * size_of(weight.dtype)));
+  // Here a pair is two samples. With one or three, too many of the second terms would be zeros.
+  if (x.dtype == weight.dtype && (y.batch() == 2 || y.batch() > 3) &&
+      multiplies_pairs(context, convolution, weight))
+    return conv_filter_grad(context, for_pairs(convolution), Pairs(context, x, 0),
+                            Pairs(context, y, 0), weight);
   const Matrix inputs = Matrix::of(x), outputs = Matrix::of(y), result = Matrix::of(weight);
   if (result.columns > 1
           ? ran_thin(context, convolution, outputs.transposed(), inputs, {}, result)

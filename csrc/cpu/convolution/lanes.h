@@ -26,8 +26,8 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
 // short for the processor's prefetcher; for the rest, it pays only beyond the caches.
 inline bool looks_ahead(Lanes lanes, const View& source) {
   const int64_t bytes = source.numel() * size_of(source.dtype);
-  return lanes == Lanes::pixels ? bytes > tuned::kCachedPlanarBytes
-                                : lanes == Lanes::channels && bytes > tuned::kCachedGemmBytes;
+  return lanes == Lanes::pixels ? bytes > tuned::cached_planar_bytes()
+                                : lanes == Lanes::channels && bytes > tuned::cached_gemm_bytes();
 }
 
 // How to stage `channels` channels of the source at a time.

@@ -3,6 +3,7 @@
 
 #include "cpu/convolution/correlation.h"
 #include "cpu/convolution/lanes.h"
+#include "cpu/convolution/pairs.h"
 #include "cpu/convolution/sliding.h"
 #include "cpu/convolution/unpadded.h"
 #include "cpu/threads.h"
@@ -36,9 +37,10 @@ struct Schedule {
   const bool depthwise = lanes == Lanes::depthwise, planar = lanes == Lanes::pixels;
   const int64_t groups = depthwise ? 1 : c.groups, outputs = depthwise ? c.groups : c.outputs();
   const int64_t inputs = c.inputs(), taps = c.weight.pixels();
-  const Form form = depthwise ? Form::depthwise
-                    : planar  ? Form::vector_by_scalar
-                              : Form::scalar_by_vector;
+  const Form form = depthwise                         ? Form::depthwise
+                    : planar                          ? Form::vector_by_scalar
+                    : holds_pairs(c.source, c.result) ? Form::pairs
+                                                      : Form::scalar_by_vector;
   const bool streams_pixels = depthwise && taps <= kMostUnpaddedTaps;
   const bool unpadded = streams_pixels && needs_no_padding<A>(c.plan, c.source);
   const bool copies_planes = unpadded && !needs_no_copy<A>(c.plan, c.source);
@@ -158,7 +160,7 @@ struct Schedule {
   Tiling make_tiling() const {
     const bool is_buffered = !unpadded || !writes_in_place(1);
     const int64_t fits =
-        is_buffered ? tuned::kTileBytes / sizeof(A) / (group_block * output_block) : INT64_MAX;
+        is_buffered ? tuned::tile_bytes() / sizeof(A) / (group_block * output_block) : INT64_MAX;
     const int64_t room =
         std::min<int64_t>(fits, planar ? tuned::kPlanarTilePositions : tuned::kTilePositions);
     const int64_t splits =
@@ -169,7 +171,8 @@ struct Schedule {
     for (int64_t positions = std::max(room / c.phase_count(), least);; positions /= 2) {
       const Tiling candidate =
           unpadded ? unpadded_tiling(c.source.batch(), c.plan, positions, copies_planes)
-                   : bounded_tiling(c.plan, c.source, positions, planar ? L : 1, staged_channels);
+                   : bounded_tiling(c.plan, c.source, positions, planar ? L : 1, staged_channels,
+                                    tuned::tile_bytes());
       if (threads == 1 || candidate.count() * splits >= tuned::kTasksPerThread * threads ||
           positions < 2 * tuned::kFewestPositions)
         return candidate;

@@ -159,7 +159,7 @@ std::vector<StagedTap> StageLayout::taps_down_columns(const PerAxis& phase, cons
 }
 
 Tiling bounded_tiling(const Plan& plan, const View& source, int64_t positions, int64_t lanes,
-                      int64_t channels) {
+                      int64_t channels, int64_t stage_bytes) {
   const int64_t element_bytes = std::max<int64_t>(size_of(source.dtype), sizeof(float));
   for (;; positions /= 2) {
     const Tiling tiling(source.batch(), plan, positions, {1, 1, 1, lanes});
@@ -170,7 +170,7 @@ Tiling bounded_tiling(const Plan& plan, const View& source, int64_t positions, i
       const double reach = taps.empty() ? 0 : taps.back().offset - taps.front().offset;
       bytes *= std::min(1.0 * size * taps.size(), 1.0 * size * plan[axis].step + reach);
     }
-    if (bytes <= (positions > tuned::kFewPositions ? tuned::kTileBytes : tuned::kMostStageBytes) ||
+    if (bytes <= (positions > tuned::kFewPositions ? stage_bytes : tuned::kMostStageBytes) ||
         positions <= tuned::kFewestPositions)
       return tiling;
   }

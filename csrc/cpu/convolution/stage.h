@@ -67,10 +67,10 @@ struct StageLayout {
                                            int64_t longest, std::vector<std::uint8_t>& runs) const;
 };
 
-// The tiling closest to `positions` whose stage fits the L2 cache, or at least stays small for a
+// The tiling closest to `positions` whose stage fits `stage_bytes`, or at least stays small for a
 // huge, dilated window.
 Tiling bounded_tiling(const Plan& plan, const View& source, int64_t positions, int64_t lanes,
-                      int64_t channels);
+                      int64_t channels, int64_t stage_bytes);
 
 // One thread's stage.
 template <class A>

@@ -37,7 +37,7 @@ struct Schedule {
     // Many squares to a pass over the weights, but the factors and the results should stay in L2.
     const int64_t per_square = kFactors * most_terms + 4 * c.phase_count() * output_block;
     for (int64_t squares =
-             std::clamp<int64_t>(kTileElements / per_square, kFewSquares, 2 * kFewSquares);
+             std::clamp<int64_t>(tile_elements() / per_square, kFewSquares, 2 * kFewSquares);
          ; squares /= 2) {
       const Tiling candidate = tiling_of_squares(c.source.batch(), plan, squares);
       if (threads == 1 || candidate.count() * ceil_div(outputs, kFewOutputs) >= 2 * threads ||

@@ -188,7 +188,7 @@ class Worker {
     p.result_rows = multiples(result.pitch);
     p.start = kZeros<A>;
     const int64_t vectors = columns_ / kLanes<A>;
-    const int64_t fitting = std::max<int64_t>(kPanelBytes / kVectorBytes / terms, 2);
+    const int64_t fitting = std::max<int64_t>(panel_bytes() / kVectorBytes / terms, 2);
     const int64_t most = std::min(panel_columns(Form::scalar_by_vector, vectors), fitting);
     for (int64_t first = 0; first < vectors; first += most) {
       p.panel = input.data + first * kLanes<A>;

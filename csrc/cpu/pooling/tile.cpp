@@ -169,7 +169,7 @@ int Tile::separated_passes(Pass (&passes)[kAxes]) {
 
 void for_each_tile(const Context& context, const Window& window, const View& x, const View& y,
                    Direction direction, const std::function<void(Tile&)>& body) {
-  const bool outgrows_cache = x.numel() * size_of(x.dtype) > kCachedBytes;
+  const bool outgrows_cache = x.numel() * size_of(x.dtype) > cached_bytes();
   const double cycles = 0.5 * x.numel() + y.numel() * (0.5 + 0.2 * window.taps());
   const Tiling tiling(window, x, y, direction,
                       cpu::useful_threads(context, context.threads, cycles));

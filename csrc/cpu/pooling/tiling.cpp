@@ -10,7 +10,7 @@ namespace {
 
 using namespace tuning::pooling;
 
-constexpr int64_t kBoxVectors = kBoxBytes / kVectorBytes;
+int64_t box_vectors() { return box_bytes() / kVectorBytes; }
 constexpr int64_t kLargestBoxVectors = kLargestBoxBytes / kVectorBytes;
 constexpr int64_t kWidestStaged = kWidestStagedBytes / kVectorBytes;
 constexpr int64_t kWidestInPlace = kWidestInPlaceBytes / kVectorBytes;
@@ -74,7 +74,7 @@ void Tiling::choose_boxes() {
   }
   const double fitting = channels_last_
                              ? std::clamp<double>(kLargestBoxVectors / pixels, 4, kWidestInPlace)
-                             : std::min<double>(kBoxVectors / pixels, kWidestStaged);
+                             : std::min<double>(box_vectors() / pixels, kWidestStaged);
   int64_t vectors = 1;
   while (2 * vectors <= fitting) vectors *= 2;
   vectors = std::min(vectors, ceil_div(lanes_, vector_lanes));
@@ -83,7 +83,7 @@ void Tiling::choose_boxes() {
   for (int a = 0; a < kAxes; ++a) box_outputs_[a] = window.axis[a].output;
   for (int a = 0; a < kAxes; ++a) {
     const WindowAxis& axis = window.axis[a];
-    int64_t room = kBoxVectors / vectors;
+    int64_t room = box_vectors() / vectors;
     for (int other = 0; other < kAxes; ++other)
       if (other != a) room /= box_size(window.axis[other], box_outputs_[other]);
     boxes_[a] = 1;
@@ -105,7 +105,7 @@ bool Tiling::staging_is_wasted() const {
   }
   if (direction == Direction::forward && inputs_to_a_tap >= kSparseStride) return true;
   const bool has_idle_lanes = 2 * lanes_ <= vector_lanes && band_axis_ < 0;
-  return box > kLargestBoxVectors || (has_idle_lanes && box > kBoxVectors / 2);
+  return box > kLargestBoxVectors || (has_idle_lanes && box > box_vectors() / 2);
 }
 
 void Tiling::choose_bands() {

@@ -43,7 +43,7 @@ class _Activated(Op[Result]):
     def compute(self) -> Any:
         conv, has_z = self.conv(), isinstance(self, ConvAct)
         x, weight, bias, parameter = self.x, self.weight, self.bias, self.parameter
-        if library := library_for(x, weight, self.layer, conv.channel_pairs):
+        if library := library_for(conv, x, weight):
             z = library.conv(x, weight, bias, self.layer)
             at(z, self.formula, parameter).fill(y := torch.empty_like(z) if has_z else z)
         else:

@@ -57,7 +57,7 @@ class Conv(Bilinear, name="conv"):
 
     def compute(self) -> Tensor:
         x, weight, layer = self.x, self.weight, self.layer
-        if library := library_for(x, weight, layer, self.channel_pairs):
+        if library := library_for(self, x, weight):
             return library.conv(x, weight, self.bias, layer)
         backend_for(x).conv(y := self.allocate(), x, weight, self.bias, *layer.for_kernels())
         return y
@@ -92,7 +92,7 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
 
     def compute(self) -> Tensor:
         y, weight, bias, layer = self.y, self.weight, self.bias, self.layer
-        if library := library_for(y, weight, layer, self.channel_pairs):
+        if library := library_for(self, y, weight):
             return library.conv_data_grad(y, weight, bias, layer)
         backend_for(y).conv_data_grad(x := self.allocate(), y, weight, bias, *layer.for_kernels())
         return x
@@ -126,7 +126,7 @@ class ConvFilterGrad(Bilinear, name="conv_filter_grad"):
 
     def compute(self) -> Tensor:
         x, y, layer = self.x, self.y, self.layer
-        if library := library_for(x, y, layer, self.channel_pairs):
+        if library := library_for(self, x, y):
             return library.conv_filter_grad(x, y, layer)
         backend_for(x).conv_filter_grad(weight := self.allocate(), x, y, *layer.for_kernels())
         return weight
