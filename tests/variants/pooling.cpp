@@ -22,6 +22,7 @@ const Pool kPools[] = {
     {"3 by 3, stride 2", 1, 35, make_window({{7, 3, 2, 1, 1}, {37, 3, 2, 1, 1}})},
     {"3 by 3, stride 1", 2, 3, make_window({{9, 3, 1, 1, 1}, {21, 3, 1, 1, 1}})},
     {"small planes", 3, 37, make_window({{4, 2, 2}, {4, 2, 2}})},
+    {"adjoining, narrow", 2, 3, make_window({{4, 2, 2}, {4, 2, 2}, {20, 4, 4}})},
     {"one axis", 1, 5, make_window({{301, 4, 4}})},
     {"dilated, with empty windows", 1, 9, make_window({{5, 2, 1, 4, 0, 2}, {50, 3, 3, 1, 2, 2}})},
     {"three axes", 1, 18, make_window({{4, 2, 2}, {5, 3, 1, 1, 0}, {19, 2, 2, 0, 1}})},

@@ -43,6 +43,7 @@ constexpr int64_t kLargestBoxBytes = 1 * MiB, kShortestRow = 32;
 constexpr int64_t kWidestStagedBytes = 512, kWidestInPlaceBytes = 4096;
 // A larger input is fetched ahead of its use.
 inline int64_t cached_bytes() { return cpu::caches().last / 8; }
+constexpr int64_t kLongestPiece = 4096, kBytesAhead = 2048;  // of a row that is read in place
 constexpr int64_t kSparseStride = 6;  // inputs to a tap, from which staging them all is a waste
 constexpr double kTapsPerPass = 2.5;  // Order: what a pass along one axis costs beyond its taps
 }  // namespace pooling
@@ -74,7 +75,7 @@ constexpr int64_t kFewestPairedChannels = 16;  // Order: in and out, for native 
 
 // The tasks of the forward pass and the data gradient.
 constexpr int64_t kTasksPerThread = 4;
-inline int64_t tile_bytes() { return cpu::caches().second * 5 / 32; }  // of a stage, and of sums
+inline int64_t tile_bytes() { return cpu::caches().second * 5 / 16; }  // of a stage, and of sums
 constexpr int64_t kMostPhases = 1024;                                  // that are computed together
 constexpr int64_t kMostTilePixels = 8192;                              // in all phases
 constexpr int64_t kMostSharedBytes = 32 * MiB;  // of weights that are packed once for all threads
@@ -82,8 +83,8 @@ constexpr int64_t kMostSharedBytes = 32 * MiB;  // of weights that are packed on
 // A larger source is fetched ahead of its use.
 inline int64_t cached_planar_bytes() { return cpu::caches().second; }
 inline int64_t cached_gemm_bytes() { return cpu::caches().last / 8; }
-inline int64_t cached_unpadded_bytes() { return cpu::caches().last / 4; }
-constexpr int64_t kUnpaddedBytesAhead = 512;
+constexpr int64_t kCachedUnpaddedBytes = 8 * MiB;  // Order: a larger one goes in lower blocks
+constexpr int64_t kUnpaddedBytesAhead = 512, kStencilBytesAhead = 2048;
 
 // Order, of the filter gradient alone: the rest of this namespace, since it adds up a tile at a
 // time.
@@ -91,6 +92,7 @@ constexpr int64_t kUnpaddedBytesAhead = 512;
 // Positions to a tile.
 constexpr int64_t kTilePositions = 512, kPlanarTilePositions = 4096;
 constexpr int64_t kFilterTilePositions = 256, kSlidingTilePositions = 1024;
+constexpr int64_t kStencilBandPixels = 2048, kFewestStencilChannels = 8;
 constexpr int64_t kPlanarTileElements = 16384;  // of the cotangent
 // A stage fits the L2 cache, unless that leaves it few positions.
 constexpr int64_t kFilterTileBytes = 160 * KiB, kMostStageBytes = 1 * MiB;
@@ -150,7 +152,7 @@ constexpr int64_t kFilterSquares = 64, kFilterBlockTerms = 64;  // to a tile, an
 
 constexpr int64_t kOutputBlock = 256;
 constexpr int64_t kFewOutputs = 64;  // that are worth transforming the inputs again
-inline int64_t tile_elements() { return cpu::caches().second * 5 / 64; }
+inline int64_t tile_elements() { return cpu::caches().second * 5 / 32; }
 constexpr int64_t kFewSquares = 48;
 constexpr int64_t kPackedInputs = 16, kPanelDepth = 256;
 }  // namespace winograd

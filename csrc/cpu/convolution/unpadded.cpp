@@ -142,10 +142,9 @@ Unpadded<A>::Unpadded(const Plan& plan, const View& source, const View& weight,
                       const std::vector<int64_t>& taps)
     : plan_(plan),
       taps_(taps),
-      waits_for_memory_(needs_no_copy<A>(plan, source) && larger_plane(plan) * source.batch() *
-                                                                  source.channels() *
-                                                                  int64_t{sizeof(A)} >
-                                                              tuned::cached_unpadded_bytes()) {
+      waits_for_memory_(needs_no_copy<A>(plan, source) &&
+                        larger_plane(plan) * source.batch() * source.channels() * sizeof(A) >
+                            tuned::kCachedUnpaddedBytes) {
   const int64_t height = weight.size[3], width = weight.size[4];
   PerAxis below{};
   for (int64_t tap : taps) {

@@ -1,5 +1,6 @@
 // Each window's maximum and its winner.
 #include "core/pooling.h"
+#include "cpu/pooling/adjoining.h"
 #include "cpu/pooling/sweep.h"
 
 namespace torchnnx::TORCHNNX_ISA::pooling {
@@ -131,6 +132,7 @@ void find_maxima(Tile& tile, const View& x, const View& y, const View& winners, 
 
 void maxpool(const Context& context, const Window& window, const View& x, const View& y,
              const View& winners) {
+  if (adjoining::maxpool(context, window, x, y, winners)) return;
   with_any_type(x.dtype, [&](auto element) {
     using T = decltype(element);
     using A = Computed<T>;

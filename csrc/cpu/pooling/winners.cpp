@@ -1,6 +1,7 @@
 // The kernels that follow recorded winners. Small windows compare every tap's number with the
 // winner, a vector at a time; large ones look up where each winner lies. Both add in one order.
 #include "core/pooling.h"
+#include "cpu/pooling/adjoining.h"
 #include "cpu/pooling/decoder.h"
 #include "cpu/pooling/sweep.h"
 #include "cpu/threads.h"
@@ -159,11 +160,13 @@ void write_indices(const Context& context, const Window& window, const View& win
 
 void maxpool_gather(const Context& context, const Window& window, const View& x,
                     const View& winners, const View& y) {
+  if (adjoining::gather(context, window, x, winners, y)) return;
   follow_any(context, window, x, y, winners, Direction::forward);
 }
 
 void maxpool_scatter(const Context& context, const Window& window, const View& y,
                      const View& winners, const View& x) {
+  if (adjoining::scatter(context, window, y, winners, x)) return;
   follow_any(context, window, x, y, winners, Direction::transposed);
 }
 
