@@ -10,8 +10,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from torchnnx._checks import choice
-from torchnnx._core.internals import MODULE_CALL, start_no_graph_at
+from torchnnx._core.internals import MODULE_CALL, dynamo_callback, start_no_graph_at
 from torchnnx._core.redirection import redirected
+from torchnnx._fusion import can_fuse, run_fusing
 from torchnnx._spellings import ACCELERATED
 
 
@@ -49,4 +50,7 @@ class AcceleratedCall:
             if getattr(caller, MODULE_CALL, None) is self:
                 module = caller
         with redirected(ACCELERATED[self.algorithm]):
+            is_eager = not is_dynamo_compiling() and dynamo_callback() is None
+            if is_eager and len(args) == 1 and not kwargs and can_fuse(module, self.algorithm):
+                return run_fusing(module, args[0], self.algorithm)
             return getattr(type(module), MODULE_CALL)(module, *args, **kwargs)

@@ -73,6 +73,7 @@ MODULE_CALL = "_call_impl"
 _single_level_allowed = _private("_C._functorch.get_single_level_autograd_function_allowed")
 _allow_single_level = _private("_C._functorch.set_single_level_autograd_function_allowed")
 _set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
+dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback")
 _SKIP = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
 _DEFAULT = _private("_C._dynamo.eval_frame._FrameAction.DEFAULT")
 _FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")

@@ -129,6 +129,10 @@ def has_redirection() -> bool:
     return count > 0 and isinstance(function_mode_at(count - 1), Redirection)
 
 
+def is_in_force(table: Table) -> bool:
+    return has_redirection() and function_mode_at(function_mode_count() - 1).table is table
+
+
 def without_redirection(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """The mode would slow each torch call that our own code makes, and could send it back to us."""
     mode = internals.pop_function_mode()
