@@ -29,6 +29,7 @@ inline bool worth_streaming(const void* result, int64_t bytes) {
 // `to` is aligned to a vector.
 template <class T, class V>
 TORCHNNX_INLINE void stream(T* to, V value) {
+  if constexpr (is_half_type<T>) return stream(&to->bits, detail::narrow<kWidth<V>>(value, T{}));
 #ifdef __AVX512F__
   if constexpr (sizeof(V) == 64)
     return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), bit_cast<__m512i>(value));

@@ -156,10 +156,10 @@ def _is_fed_by_another(sender: Any, edge: Edge) -> bool:
 
 def _zeros_like(x: Tensor) -> Tensor:
     """relu'' writes a large tensor past the caches, in a third of torch's time."""
-    if not (x.is_cpu and x.nbytes >= _STREAMED_BYTES and x.dtype in (torch.float32, torch.float64)):
+    if not (x.is_cpu and x.nbytes >= _STREAMED_BYTES and x.nbytes % 4 == 0):
         return torch.zeros_like(x)
     zeros = torch.empty_like(x)
-    flat = zeros.as_strided((x.numel(),), (1,))
+    flat = zeros.as_strided((x.numel(),), (1,)).view(torch.float32)
     backend_for(x).activation(flat, flat, None, None, (None,) * 4, "relu", 0.0, 0.0, 0, 2, 0)
     return zeros
 

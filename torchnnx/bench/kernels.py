@@ -171,7 +171,9 @@ def convolution(
             x.requires_grad_(),
             weight.requires_grad_(passes == "all"),
         )
-    trial.flops = {"filter": 2, "data": 4, "all": 6}[passes] * y.numel() * math.prod(shape[1:])
+    count = {"filter": 1, "data": 2, "all": 3}[passes]
+    trial.flops = 2 * count * y.numel() * math.prod(shape[1:])
+    trial.bytes_moved = count * (x.nbytes + weight.nbytes + y.nbytes)
     return with_cudnn_peer(trial, device)
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import os
 import random
 import time
@@ -96,21 +97,26 @@ def _compare(trial: Trial) -> torch.dtype:
     return results[0].dtype
 
 
-def _limit(trial: Trial, dtype: torch.dtype, device: torch.device) -> tuple[Any, float]:
-    """The machine's limit as something to time, and how many of those the trial is worth."""
-    if trial.flops and device.type == "cpu":
+def _products(trial: Trial, dtype: torch.dtype, device: torch.device) -> tuple[Any, float]:
+    if device.type == "cpu":
         before, products = cpu.saved_products(), 2**28
         trial.ours()
         done = trial.flops / 2 - (cpu.saved_products() - before)
         like = torch.empty(1, dtype=dtype)
         return functools.partial(cpu.multiply_in_registers, like, products), done / products
-    if trial.flops:
-        side = 8192
-        matrix = torch.randn(side, side, dtype=dtype, device=device)
-        product = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
-        return product, trial.flops / (2 * side**3)
-    source = torch.ones(trial.bytes_moved // 8, device=device)
-    return functools.partial(torch.empty_like(source).copy_, source), 1.0
+    side = 8192
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    product = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
+    return product, trial.flops / (2 * side**3)
+
+
+def _limits(trial: Trial, dtype: torch.dtype, device: torch.device) -> dict[Any, float]:
+    """The machine's limits as things to time, and how many of each the trial is worth."""
+    limits = dict([_products(trial, dtype, device)] if trial.flops else [])
+    if trial.bytes_moved:
+        source = torch.ones(trial.bytes_moved // 8, device=device)
+        limits[functools.partial(torch.empty_like(source).copy_, source)] = 1.0
+    return limits
 
 
 def measure(trial: Trial, seconds: float, device: torch.device) -> dict[str, Any]:
@@ -119,16 +125,15 @@ def measure(trial: Trial, seconds: float, device: torch.device) -> dict[str, Any
     runs: list[Any] = [trial.ours, *trial.stock, *trial.peers.values()]
     for run in runs[1:]:
         run()
-    if trial.flops or trial.bytes_moved:
-        limit, worth = _limit(trial, dtype, device)
-        runs.append(limit)
-    ours, *others = best_times(runs, seconds, device)
+    limits = _limits(trial, dtype, device)
+    ours, *others = best_times([*runs, *limits], seconds, device)
+    floors = map(operator.mul, limits.values(), others[len(runs) - 1 :])
     stock, peers = min(others[: len(trial.stock)]), others[len(trial.stock) :]
     return {
         "ours": ours,
         "stock": stock,
         "ratio": stock / ours,
         "peers": {name: peer / ours for name, peer in zip(trial.peers, peers, strict=False)},
-        "share_of_limit": worth * others[-1] / ours if trial.flops or trial.bytes_moved else None,
+        "share_of_limit": max(floors) / ours if limits else None,
         "peak_bytes": [*map(peak_bytes, runs[:2])] if trial.shows_memory else None,
     }

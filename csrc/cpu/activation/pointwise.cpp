@@ -117,8 +117,8 @@ template <class Stored, class T>
 void run_blocks(const Context& context, const Pointwise& op) {
   const Activator<T> activator(op.activation, op.order, op.parameter_order);
   const int64_t total = op.numel();
-  const bool streams = std::is_same_v<Stored, T> && op.result != op.x.data &&
-                       worth_streaming(op.result, total * sizeof(T));
+  const bool streams = std::is_same_v<Accumulator<Stored>, T> && op.result != op.x.data &&
+                       worth_streaming(op.result, total * sizeof(Stored));
   cpu::parallel(context, ceil_div(total, kBlock), total * kCyclesPerElement, [&](auto& queue) {
     Reader<Stored, T> x, bias, parameter, multipliers[kMultipliers];
     x.open(op, op.x);
@@ -133,9 +133,14 @@ void run_blocks(const Context& context, const Pointwise& op) {
       Run<T> run{unrounded, x.read(begin, count), bias.read(begin, count),
                  parameter.read(begin, count)};
       for (int i = 0; i < kMultipliers; ++i) run.multipliers[i] = multipliers[i].read(begin, count);
-      if constexpr (std::is_same_v<Stored, T>) run.result = result;
-      run.streams = streams;
+      if constexpr (std::is_same_v<Stored, T>) run.result = result, run.streams = streams;
       activator(run, count);
+      if constexpr (is_half_type<Stored> && std::is_same_v<T, float>) {
+        if (streams && count == kBlock) {
+          for (int64_t i = 0; i < kBlock; i += kLanes<T>) stream(result + i, load(unrounded + i));
+          return;
+        }
+      }
       if constexpr (!std::is_same_v<Stored, T>) copy_converted(result, unrounded, 1, count);
     };
     for (int64_t first, last; queue.next(first, last);) {

@@ -28,7 +28,7 @@ TORCHNNX_INLINE void scale_block(T* result, const T* values, std::uint8_t* signs
       words[part] += words[part];
       if constexpr (Records) words[part] -= bit_cast<Words>(positive);
       const V scaled = positive ? value : value * factor;
-      if (std::is_same_v<T, A> && streams)
+      if (streams)
         stream(result, scaled);
       else
         store(result, scaled);

@@ -6,6 +6,7 @@
 #include "cpu/convolution/filter_grad.h"
 #include "cpu/convolution/pairs.h"
 #include "cpu/convolution/scatter.h"
+#include "cpu/convolution/stencil.h"
 #include "cpu/convolution/winograd.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -34,6 +35,7 @@ void correlate_best(const Context& context, const Correlation& c) {
 }
 
 void run(const Context& context, const Correlation& c) {
+  if (correlate_stencil(context, c)) return;
   (c.result.dtype == DType::float64 ? correlate_best<double> : correlate_best<float>)(context, c);
 }
 
@@ -91,6 +93,9 @@ void filter_gradient_best(const Context& context, const Convolution& convolution
   merge_pointwise_axes(window, x, y);
   const Plan plan = forward_plan(window);
   const int64_t groups = convolution.groups;
+  if (convolution.algorithm != Algorithm::im2col &&
+      stencil_filter_gradient(context, plan, groups, x, y, weight))
+    return;
   const int side = y.batch() * y.pixels() < tuning::winograd::kFewestFilterPositions
                        ? 0
                        : winograd::window_side(convolution.algorithm, plan, weight.size[1],
