@@ -37,18 +37,24 @@ OpenMpParallel loaded_openmp() {
   return entry;
 }
 
+int openmp_thread() {
+  static const auto entry = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
+  return entry();
+}
+
 template <class Body>
 void fork_join(int threads, Body body) {
   if (const OpenMpParallel openmp = loaded_openmp())
-    return openmp([](void* state) { (*static_cast<Body*>(state))(); }, &body, threads, 0);
+    return openmp([](void* state) { (*static_cast<Body*>(state))(openmp_thread()); }, &body,
+                  threads, 0);
   std::vector<std::thread> helpers;
   helpers.reserve(threads - 1);
   try {
-    for (int i = 1; i < threads; ++i) helpers.emplace_back(body);
+    for (int i = 1; i < threads; ++i) helpers.emplace_back(body, i);
   } catch (const std::exception&) {
     // The threads that did start drain the task queue.
   }
-  body();
+  body(0);
   for (std::thread& helper : helpers) helper.join();
 }
 
@@ -56,16 +62,16 @@ void fork_join(int threads, Body body) {
 
 const char* threading_name() { return loaded_openmp() ? "OpenMP" : "std::thread"; }
 
-void run_on_threads(int threads, void (*work)(void*), void* state) {
-  if (threads <= 1) return work(state);
+void run_on_threads(int threads, void (*work)(void*, int), void* state) {
+  if (threads <= 1) return work(state, 0);
   const FloatMode callers_mode;
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
-  fork_join(threads, [&] {
+  fork_join(threads, [&](int thread) {
     const FloatMode own_mode;
     callers_mode.apply();
     try {
-      work(state);
+      work(state, thread);
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }

@@ -11,9 +11,9 @@ namespace torchnnx::cpu {
 
 const char* threading_name();
 
-// Runs work(state) on up to `threads` threads, the caller among them, under the caller's
+// Runs work(state, thread) on up to `threads` threads, the caller among them, under the caller's
 // floating-point mode. An exception from any of them is rethrown once all have finished.
-void run_on_threads(int threads, void (*work)(void*), void* state);
+void run_on_threads(int threads, void (*work)(void*, int), void* state);
 
 // How many threads are worth waking for a job of roughly `cycles` in `tasks` parts.
 inline int useful_threads(const Context& context, int64_t tasks, double cycles) {
@@ -21,19 +21,42 @@ inline int useful_threads(const Context& context, int64_t tasks, double cycles) 
   return static_cast<int>(std::max<int64_t>(1, std::min(tasks, static_cast<int64_t>(most))));
 }
 
-// Hands out the numbers below `count`, each once. Neighbours go to the same thread while much is
-// left, and single tasks near the end, so that a slow thread does not hold up the rest.
+// The numbers below `count`, cut into a stretch for each thread.
+struct Stretches {
+  static constexpr int kMost = 64;  // further threads share them
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> begin;
+    int64_t end;
+  };
+
+  Stretches(int64_t tasks, int threads)
+      : count(std::min(threads, kMost)), shares(threads > 1 ? 2 * ceil_div(threads, kMost) : 1) {
+    for (int i = 0; i < count; ++i) {
+      all[i].begin.store(tasks * i / count, std::memory_order_relaxed);
+      all[i].end = tasks * (i + 1) / count;
+    }
+  }
+
+  int count;
+  int64_t shares;  // of what is left, one of which is taken at a time
+  Stretch all[kMost];
+};
+
+// One thread's tasks. It begins with its own stretch, whose data the op before has probably left in
+// its caches. It then helps with the others, so that a slow thread does not hold up the rest.
 class TaskQueue {
  public:
-  TaskQueue(int64_t count, int threads) : count_(count), shares_(threads > 1 ? 2 * threads : 1) {}
+  TaskQueue(Stretches& stretches, int thread) : stretches_(stretches), home_(thread) {}
 
   bool next(int64_t& begin, int64_t& end) {
-    begin = taken_.load(std::memory_order_relaxed);
-    do {
-      if (begin >= count_) return false;
-      end = begin + ceil_div(count_ - begin, shares_);
-    } while (!taken_.compare_exchange_weak(begin, end, std::memory_order_relaxed));
-    return true;
+    for (; finished_ < stretches_.count; ++finished_) {
+      Stretches::Stretch& stretch = stretches_.all[(home_ + finished_) % stretches_.count];
+      for (begin = stretch.begin.load(std::memory_order_relaxed); begin < stretch.end;) {
+        end = begin + ceil_div(stretch.end - begin, stretches_.shares);
+        if (stretch.begin.compare_exchange_weak(begin, end, std::memory_order_relaxed)) return true;
+      }
+    }
+    return false;
   }
 
   template <class Body>
@@ -43,8 +66,8 @@ class TaskQueue {
   }
 
  private:
-  std::atomic<int64_t> taken_{0};
-  int64_t count_, shares_;
+  Stretches& stretches_;
+  int home_, finished_ = 0;
 };
 
 // Calls worker(queue) once per thread: for tasks that share scratch memory or other set-up.
@@ -52,9 +75,14 @@ template <class Worker>
 void parallel(const Context& context, int64_t tasks, double cycles, Worker&& worker) {
   if (tasks <= 0) return;
   const int threads = useful_threads(context, tasks, cycles);
-  TaskQueue queue(tasks, threads);
-  auto work = [&] { worker(queue); };
-  run_on_threads(threads, [](void* state) { (*static_cast<decltype(work)*>(state))(); }, &work);
+  Stretches stretches(tasks, threads);
+  auto work = [&](int thread) {
+    TaskQueue queue(stretches, thread);
+    worker(queue);
+  };
+  run_on_threads(
+      threads, [](void* state, int thread) { (*static_cast<decltype(work)*>(state))(thread); },
+      &work);
 }
 
 // Calls body(begin, end) on ranges that together cover [0, tasks).
