@@ -95,7 +95,7 @@ TORCHNNX_INLINE void take_step(Values<V, Pass::kSums>& sums, const Group<V>& gro
   constexpr bool kPulls = passes::kPulls<Pass::kMode>, kPushes = passes::kPushes<Pass::kMode>;
   constexpr bool kIsUsed[] = {true, kPulls, kPushes, kPushes || !kPulls, kPulls};
   each<kExponential>([&](int i) TORCHNNX_INLINED {
-    if (kIsUsed[i]) prefetch<Cache::second>(address(kX), ahead[i]);
+    if (kIsUsed[i]) prefetch(address(kX), ahead[i]);
   });
   element.x = access.read(address(kX));
   element.cotangent = access.read(address(kCotangent));
