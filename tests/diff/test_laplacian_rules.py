@@ -151,6 +151,15 @@ torchnnx.lpnormpool(x.sin()[:, None], 3, 2, 1)
 torchnnx.col2im(torchnnx.im2col(x[:, None] * w, 2).sin(), (3,), 2)
 torchnnx.conv_transpose(x.sin()[:, None], w[None, :, :2], w[0]).sin()
 torchnnx.laplacian(lambda h: F.linear(h, w).tanh() * h, x).laplacian
+x.sin().clone().unsqueeze_(1) * w
+x.sin().clone().t_().T * x.sin().T.t_()
+x.sin()[:, [0, 1]].t_().T
+torch.zeros_like(x).copy_(x.sin()) * torch.zeros_like(x).copy_(x[:, :1], non_blocking=True)
+torch.stack([x.sin(), x], torch.tensor(1)).sin()
+x.sin().narrow(1, torch.tensor(1), 1) * x.narrow(1, start=torch.tensor(0), length=2)
+x.sin().tensor_split(torch.tensor([1]), 1)[1] * x.tensor_split(torch.tensor(2), 1)[0]
+x.sin().tensor_split(tensor_indices_or_sections=torch.tensor([1]), dim=1)[1]
+torch.slogdet(w + x.diag_embed()).sign * x[:, 0].sin()
 x.sin().T.reshape(-1).cos().view(3, -1).T
 x.sin() * x.detach() * (x > 0) * x.abs().max().item()
 """.strip().splitlines()

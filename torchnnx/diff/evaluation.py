@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchnnx._core.internals import write_count
@@ -70,9 +71,12 @@ class Evaluation:
         require(is_intact, "an argument of it is changed in place afterwards")
         rule, first = RULES[record.function], record.results[wanted[0].index]
         dtype = first.dtype if rule.casts else None
+        if rule.widens:
+            dtype = torch.promote_types(first.dtype, torch.float32)
         args = [self._operand(arg, dtype) for arg in record.args]
         kwargs = {name: self._operand(arg, dtype) for name, arg in record.kwargs.items()}
-        found = rule(Call(record.function, record.results), args, kwargs)
+        found = rule(Call(record.function, record.as_made), args, kwargs)
+        found = found.to(first.dtype) if rule.widens else found
         jets = [found[value.index] if isinstance(found, Sequence) else found for value in wanted]
         return [
             jet if isinstance(jet, Jet) else like.holding(channels_of(jet.detach(), like))
@@ -82,8 +86,7 @@ class Evaluation:
     def _operand(self, argument: Any, dtype: Any) -> Any:
         """In the result's `dtype`, which settles both promotion and autocast."""
         if isinstance(argument, Value):
-            jet = self._jets[argument]
-            return jet if dtype in (None, jet.before.dtype) else jet.holding(jet.channels.to(dtype))
+            return self._jets[argument].to(dtype)
         if type(argument) in (list, tuple):
             return type(argument)(self._operand(each, dtype) for each in argument)
         if isinstance(argument, Tensor) and dtype not in (None, argument.dtype):

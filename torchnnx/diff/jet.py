@@ -36,6 +36,9 @@ class Rows(NamedTuple):
     run: int = 1
 
 
+_ONE_ROW = Rows(1, -1)  # which owns every element, and outlives the axis that it came on
+
+
 class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor | None
@@ -48,7 +51,8 @@ class Jet:
     __slots__ = ("before", "pending", "plan", "rows")
 
     def __init__(self, channels: Tensor, plan: Plan, rows: Rows, *pending: Layer) -> None:
-        self.before, self.plan, self.rows, self.pending = channels, plan, rows, pending
+        self.before, self.plan, self.pending = channels, plan, pending
+        self.rows = _ONE_ROW if rows.size == 1 else rows
 
     def settle(self) -> None:
         if self.pending:
@@ -79,6 +83,9 @@ class Jet:
         return Jet(
             channels, self.plan, self.rows if axis is None else self.rows._replace(axis=axis)
         )
+
+    def to(self, dtype: torch.dtype | None) -> "Jet":
+        return self if dtype in (None, self.before.dtype) else self.holding(self.channels.to(dtype))
 
     def then(self, layer: Layer) -> "Jet":
         return Jet(self.before, self.plan, self.rows, *self.pending, layer)

@@ -136,7 +136,8 @@ def taylor(f: Callable[..., Tensor], x: Points, v: Points, order: int) -> tuple[
 
     def on_line(t: Tensor) -> Tensor:
         """As a function of a batch of one row, with one coordinate."""
-        moved = [point + t[0].to(point.dtype) * along.to(point.dtype) for point, along in pairs]
+        # Autograd saves the direction, so it gets a copy: v may be an inference tensor.
+        moved = [p + t[0].to(p.dtype) * along.to(p.dtype, copy=True) for p, along in pairs]
         return checked_output("taylor", "f", f(*moved))[None]
 
     request = _request("taylor", [single((0,) * n) for n in range(order + 1)])._replace(

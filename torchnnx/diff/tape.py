@@ -4,6 +4,7 @@ A tensor is known by its edge in autograd's graph. So whatever passes unseen, su
 autograd.Function, TorchScript or a write through an alias, shows as an edge that has no record.
 """
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -48,6 +49,7 @@ class Record:
     args: Sequence[Any] = ()
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     results: Sequence[Tensor] = ()
+    as_made: Sequence[Tensor] = ()  # aliases of them, which `unsqueeze_` or `t_` cannot reshape
     inputs: list["Value"] = dataclasses.field(default_factory=list)
     constants: list[tuple[Tensor, int]] = dataclasses.field(default_factory=list)  # and the writes
     obstacle: str | None = None  # why no rule can take it
@@ -178,6 +180,7 @@ class Tape(TorchFunctionMode):
         result = self._result(function, args, kwargs)
         record.args, record.kwargs = operands, options
         record.results = [*tensors_in(args[0] if function is Tensor.__setitem__ else result)]
+        record.as_made = [each.detach() for each in record.results if record.function in RULES]
         self._note(record)
         return result
 
@@ -192,11 +195,14 @@ class Tape(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _operand(self, argument: Any, record: Record) -> Any:
-        if not isinstance(argument, Tensor):
-            if next(tensors_in(argument), None) is None:
-                return [*argument] if type(argument) is list else argument  # which may change
+        """Lists and NumPy's arrays are copied, since the function may yet change them."""
+        if isinstance(argument, (tuple, list)):
             items = [self._operand(each, record) for each in argument]
             return items if isinstance(argument, list) else tuple(items)
+        if isinstance(argument, slice):
+            return slice(*self._operand((argument.start, argument.stop, argument.step), record))
+        if not isinstance(argument, Tensor):
+            return copy.copy(argument) if hasattr(argument, "__array__") else argument
         if (value := self.value_of(argument)) is not None:
             if value.writes != write_count(argument):
                 record.called, record.obstacle = ALIASED, "autograd did not record it"
@@ -249,3 +255,7 @@ class Tape(TorchFunctionMode):
             return
         if self.untraceable is None and self._leads_to_input(args[0].grad_fn):
             self.untraceable = Record(function).name()
+        elif function is not Tensor.register_hook:
+            # A write to a constant's `.data` is not counted, so its earlier uses assume one.
+            for record in {value.record for value in self._values.values()}:
+                record.constants = [(t, -1 if t is args[0] else n) for t, n in record.constants]

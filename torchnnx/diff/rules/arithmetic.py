@@ -12,7 +12,7 @@ from torchnnx.diff.rules.table import computes
 
 def _layer_that_takes(jet: Jet, constant: Any) -> Layer | None:
     """A pending layer, if the constant is the same for every point and so joins its parameters."""
-    layer = jet.open_layer()
+    layer = jet.open_layer() if jet.before.element_size() > 2 else None  # a half type may overflow
     if layer is None or not isinstance(constant, Tensor):
         return layer
     is_vector = constant.shape[-1:] == (constant.numel(),) == (len(layer.weight),)

@@ -94,6 +94,7 @@ def _cos(input: Jet) -> Jet:
 
 @computes("logit")
 def _logit(input: Jet, eps: float | None = None) -> Jet:
+    require(eps is None or eps <= 0.5, "its bounds cross")
     input = input if eps is None else piecewise(torch.clamp, input, eps, 1 - eps)
     return subtract(log(input), _log1p(scaled(input, -1)))
 
@@ -104,9 +105,11 @@ def power(input: Operand, exponent: Operand) -> Jet:
         jet = leader([exponent])
         return chained(jet, series.exponential(jet.plan.order, value_of(jet), input))
     if isinstance(exponent, Jet):
-        is_zero = fixed(input) == 0
-        at_zero = power(where(is_zero, input, 1), fixed(exponent))
-        return where(is_zero, at_zero, exp(multiply(exponent, log(where(is_zero, 1, input)))))
+        # A base without a logarithm: zero, or a negative one under an exponent that does not move.
+        base, is_still = fixed(input), (exponent.channels[1:] == 0).all(0)
+        is_plain = (base == 0) | ((base < 0) & is_still)
+        plain = power(where(is_plain, input, 1), fixed(exponent))
+        return where(is_plain, plain, exp(multiply(exponent, log(where(is_plain, 1, input)))))
     if rank_of(exponent) == 0 and not isinstance(exponent, Tensor) and exponent in (1, 2, 3):
         return functools.reduce(multiply, [input] * int(exponent))
     p = exponent.to(input.before.dtype) if isinstance(exponent, Tensor) else exponent
@@ -118,7 +121,7 @@ def _power_of(input: Operand, base: Operand) -> Jet:
     return power(base, input)
 
 
-@computes("div divide true_divide")
+@computes("div divide true_divide", widens=True)
 def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Jet:
     require(rounding_mode is None, "it rounds")
     if isinstance(other, Jet):
@@ -131,12 +134,12 @@ def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None) 
     return jet.holding(with_rank(jet.channels, max(jet.ndim, rank_of(other))) / other)
 
 
-@computes("__rtruediv__")
+@computes("__rtruediv__", widens=True)
 def _divide_into(input: Operand, other: Operand) -> Jet:
     return divide(other, input)
 
 
-@computes("addcdiv")
+@computes("addcdiv", widens=True)
 def _addcdiv(input: Operand, tensor1: Operand, tensor2: Operand, *, value: float = 1) -> Jet:
     return add(input, either(divide, torch.div, tensor1, tensor2), alpha=value)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._ops.jet.elementwise import without_value
-from torchnnx.diff.jet import Jet, Operand, leader, require, value_of
+from torchnnx.diff.jet import Jet, Operand, channels_of, leader, require, value_of
 from torchnnx.diff.rules.arithmetic import add, either, multiply, scaled
 from torchnnx.diff.rules.functions import exp
 from torchnnx.diff.rules.products import changed, matmul, transposed
@@ -33,7 +33,7 @@ def _inverse(input: Jet) -> Jet:
     total: Any = inverse
     for _ in range(input.plan.order):
         total = add(matmul(change, total), inverse)
-    return leader([total])
+    return total if isinstance(total, Jet) else input.holding(inverse[None])
 
 
 @computes(torch.linalg.solve)
@@ -66,9 +66,10 @@ def _growth_of_logarithm(matrix: Jet) -> Jet:
 
 
 @computes("slogdet")
-def _slogdet(call: Call, input: Jet) -> tuple[Tensor, Jet]:
+def _slogdet(call: Call, input: Jet) -> tuple[Jet, Jet]:
+    sign = _scalar(input, channels_of(call.results[0], input))
     logarithm = torch.linalg.slogdet(value_of(input))[1]
-    return call.results[0], add(_growth_of_logarithm(input), logarithm)
+    return sign, add(_growth_of_logarithm(input), logarithm)
 
 
 @computes("logdet")

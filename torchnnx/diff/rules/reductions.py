@@ -33,12 +33,12 @@ def summed(input: Jet, dim: Any = None, keepdim: bool = False) -> Jet:
     return _reduced(input.holding(input.channels.sum(axes, True)), axes, keepdim) if axes else input
 
 
-@computes("mean")
+@computes("mean", widens=True)
 def mean(input: Jet, dim: Any = None, keepdim: bool = False) -> Jet:
     return divide(summed(input, dim, keepdim), _count(input, input.other_axes(dim)))
 
 
-@computes("var")
+@computes("var", widens=True)
 def _var(
     input: Jet,
     dim: Any = None,
@@ -53,7 +53,7 @@ def _var(
     return divide(squares, max(_count(input, input.other_axes(dim)) - lost, 0))
 
 
-@computes("std")
+@computes("std", widens=True)
 def _std(
     input: Jet,
     dim: Any = None,
@@ -65,7 +65,7 @@ def _std(
     return sqrt(_var(input, dim, unbiased, keepdim, correction=correction))
 
 
-@computes("vector_norm")
+@computes("vector_norm", widens=True)
 def _vector_norm(input: Jet, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Jet:
     require(isinstance(ord, (int, float)) and 0 < ord < math.inf, f"its order is {ord}")
     if ord == 2:
@@ -73,23 +73,23 @@ def _vector_norm(input: Jet, ord: float = 2, dim: Any = None, keepdim: bool = Fa
     return power(summed(power(piecewise(torch.abs, input), ord), dim, keepdim), 1 / ord)
 
 
-@computes(torch.linalg.norm)
+@computes(torch.linalg.norm, widens=True)
 def _linalg_norm(input: Jet, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Jet:
     require(ord in (None, "fro") or len(input.other_axes(dim)) == 1, "it is a matrix norm")
     return _norm(input, ord, dim, keepdim)
 
 
-@computes(torch.norm, Tensor.norm)
+@computes(torch.norm, Tensor.norm, widens=True)
 def _norm(input: Jet, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Jet:
     return _vector_norm(input, 2 if p in (None, "fro") else p, dim, keepdim)
 
 
-@computes(functional.normalize)
+@computes(functional.normalize, widens=True)
 def _normalize(input: Jet, p: float = 2, dim: int = 1, eps: float = 1e-12) -> Jet:
     return divide(input, piecewise(torch.clamp_min, _norm(input, p, dim, keepdim=True), eps))
 
 
-@computes("prod")
+@computes("prod", widens=True)
 def _prod(input: Jet, dim: int | None = None, keepdim: bool = False) -> Jet:
     axes = input.other_axes(dim)
     require(_count(input, axes) > 0)
@@ -101,7 +101,7 @@ def _prod(input: Jet, dim: int | None = None, keepdim: bool = False) -> Jet:
     return _reduced(input, axes, keepdim)
 
 
-@computes("logsumexp")
+@computes("logsumexp", widens=True)
 def logsumexp(input: Jet, dim: Any, keepdim: bool = False) -> Jet:
     axes = input.other_axes(dim)
     require(_count(input, axes) > 0)
@@ -125,7 +125,7 @@ def _register_extreme(name: str, find: Any, of_two: Any) -> None:
 
     @computes(name)
     def first(call: Call, input: Operand, dim: Operand | None = None, keepdim: bool = False) -> Jet:
-        if isinstance(dim, (Jet, Tensor)):  # the other operand
+        if isinstance(dim, (Jet, Tensor)) and len(call.results) == 1:  # the other operand
             return piecewise(of_two, input, dim)
         assert isinstance(input, Jet)
         if dim is None:

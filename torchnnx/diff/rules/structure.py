@@ -49,8 +49,8 @@ def _axes_after(jet: Jet, op: Callable[[Tensor], Any], results: Sequence[Tensor]
     return axes
 
 
-@computes("select narrow index_select diagonal diag_embed repeat tile repeat_interleave unbind")
-@computes("split split_with_sizes tensor_split chunk")
+@computes("select index_select diagonal diag_embed repeat tile repeat_interleave unbind")
+@computes("split split_with_sizes chunk")
 @computes("T mT t transpose swapaxes permute movedim moveaxis")
 def _per_channel(call: Call, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
     function = call.function
@@ -62,6 +62,18 @@ def _per_channel(call: Call, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]
 
     axes = _axes_after(input, op, call.results)
     return [*map(input.holding, _each(torch.vmap(op)(input.channels)), axes)]
+
+
+@computes("narrow tensor_split")
+def _cut(call: Call, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
+    """vmap cannot take these ops' positions as tensors."""
+
+    def plain(argument: Any) -> Any:
+        return argument.tolist() if isinstance(argument, Tensor) else argument
+
+    if "tensor_indices_or_sections" in kwargs:
+        args = (kwargs.pop("tensor_indices_or_sections"),)
+    return _per_channel(call, input, *map(plain, args), **{k: plain(v) for k, v in kwargs.items()})
 
 
 def _basic(index: Any) -> tuple[Any, ...] | None:
@@ -99,7 +111,7 @@ def _assign(input: Operand, index: Any, value: Operand) -> Jet:
 
 
 @computes(Tensor.copy_)
-def _overwrite(call: Call, input: Operand, other: Operand) -> Jet:
+def _overwrite(call: Call, input: Operand, other: Operand, non_blocking: bool = False) -> Jet:
     like, shape = leader([other] if isinstance(other, Jet) else [input]), call.results[0].shape
     require(like.before.device == call.results[0].device, "it changes the device")
     return like.holding(channels_of(other, like, len(shape)).expand(-1, *shape))
@@ -202,7 +214,7 @@ def _cat(tensors: Operands, dim: int = 0) -> Jet:
 @computes("stack")
 def _stack(tensors: Operands, dim: int = 0) -> Jet:
     jet = leader(tensors)
-    along = dim % (jet.ndim + 1) - (jet.ndim + 1)
+    along = int(dim) % (jet.ndim + 1) - (jet.ndim + 1)
     channels = torch.stack([channels_of(tensor, jet) for tensor in tensors], along)
     return jet.holding(channels, jet.rows.axis - (along >= jet.rows.axis))
 

@@ -36,9 +36,15 @@ def _has_jet(value: Any) -> bool:
 
 
 class Rule:
-    def __init__(self, function: Callable[..., Any], casts: bool = True) -> None:
-        """If it `casts`, its operands come in the dtype of the result."""
-        self._function, self._signature, self.casts = function, inspect.signature(function), casts
+    def __init__(
+        self, function: Callable[..., Any], casts: bool = True, widens: bool = False
+    ) -> None:
+        """If it `casts`, its operands come in the dtype of the result.
+
+        If it `widens`, that is float32 at least, since its steps would leave a half type's range.
+        """
+        self._function, self._signature = function, inspect.signature(function)
+        self.casts, self.widens = casts, widens
         self._kinds = {name: p.annotation for name, p in self._signature.parameters.items()}
 
     def __call__(self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -57,7 +63,8 @@ class Rule:
 
 
 RULES: dict[Any, Rule] = {}
-IN_PLACE: set[Any] = {Tensor.__setitem__, Tensor.__ipow__}  # these overwrite their first argument
+# These overwrite their first argument.
+IN_PLACE: set[Any] = {Tensor.__setitem__, Tensor.__ipow__, Tensor.copy_}
 
 
 def spellings(name: str) -> Iterator[Any]:
@@ -70,11 +77,11 @@ def spellings(name: str) -> Iterator[Any]:
             yield found.__get__
 
 
-def computes(*functions: Any) -> Callable[[R], R]:
+def computes(*functions: Any, widens: bool = False) -> Callable[[R], R]:
     """Each is a callable, or some names, whose in-place spellings get the rule too."""
 
     def decorate(function: R) -> R:
-        rule = Rule(function)
+        rule = Rule(function, widens=widens)
         for each in functions:
             for name in each.split() if isinstance(each, str) else ():
                 IN_PLACE.update(spellings(name + "_"))
