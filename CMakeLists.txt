@@ -4,7 +4,7 @@ project(torchnnx LANGUAGES CXX)
 option(TORCHNNX_WERROR "Treat compiler warnings as errors" OFF)
 option(TORCHNNX_EMULATE "Build the CUDA emulator for the tests, and nothing else" OFF)
 option(TORCHNNX_DRIVERS "Build the programs that compare the CPU variants, and nothing else" OFF)
-set(PYBIND11_INCLUDE "" CACHE PATH "The folder that holds pybind11/pybind11.h")
+set(PYBIND11_INCLUDE "" CACHE PATH "The folder that holds pybind11/pybind11.h, if not Python's")
 
 if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang|IntelLLVM")
   message(FATAL_ERROR "torchnnx needs GCC or Clang on Linux or macOS, but got "
@@ -26,6 +26,11 @@ if(NOT TORCHNNX_DRIVERS)
   if(NOT Python_FOUND)
     message(FATAL_ERROR "torchnnx: Python's headers were not found. Install them, for example with "
                         "`apt install python3-dev` or `dnf install python3-devel`.")
+  endif()
+  if(NOT PYBIND11_INCLUDE)
+    execute_process(COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11.get_include())"
+                    OUTPUT_VARIABLE PYBIND11_INCLUDE OUTPUT_STRIP_TRAILING_WHITESPACE
+                    COMMAND_ERROR_IS_FATAL ANY)
   endif()
 endif()
 include_directories(csrc)

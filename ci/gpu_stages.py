@@ -16,7 +16,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import pybind11
 from steps import Step, Steps, write_json
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -60,7 +59,6 @@ class Gpu:
     def build(self) -> None:
         configure = ["cmake", "-S", ".", "-B", self.tree, "-G", "Ninja", self.build_option]
         configure += [f"-DPython_EXECUTABLE={sys.executable}"]
-        configure += [f"-DPYBIND11_INCLUDE={pybind11.get_include()}"]
         compile_all = ["cmake", "--build", self.tree, "--parallel", str(CORES), "--", "-k", "0"]
         for step in (
             Step("configure", configure, 60),

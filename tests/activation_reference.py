@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from mpmath import cosh, exp, expm1, log, log1p, mpf, ncdf, pi, sin, sqrt, tanh
 
 import torchnnx
-from torchnnx._kernels.backend import backend_for
 
 
 class Form(NamedTuple):
@@ -134,7 +133,3 @@ def prelu_module(slopes):
     del module.weight
     module.weight = slopes
     return module
-
-
-def backend_in_use():
-    return backend_for(torch.empty(0))

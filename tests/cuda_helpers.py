@@ -3,13 +3,7 @@
 import torch
 from helpers import laid_out
 
-from torchnnx._kernels.backend import backend_for
-
 PLACEMENTS = ["contiguous", "channels_last", "contiguous+1", "channels_last+1"]
-
-
-def kernels():
-    return backend_for(torch.empty(0))
 
 
 def placed(tensor, placement):

@@ -8,9 +8,15 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchnnx._kernels.backend import backend_for
+
 DEVICE = os.environ.get("TORCHNNX_TEST_DEVICE", "cpu")
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["contiguous", "channels_last", "strided"]
+
+
+def backend_in_use():
+    return backend_for(torch.empty(0))
 
 
 def laid_out(tensor, layout):

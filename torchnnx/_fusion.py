@@ -3,14 +3,20 @@
 That happens only where nothing could tell: the bits are the same, and no hook misses a call.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchnnx._activation_spec import FUSIBLE_MODULES, fusible_spec
 from torchnnx._core.gate import DISPATCH, way
-from torchnnx._core.internals import MODULE_CALL, autocast_enabled, has_hooks, hooks_saved_tensors
+from torchnnx._core.internals import (
+    MODULE_CALL,
+    autocast_enabled,
+    has_hooks,
+    hooks_saved_tensors,
+    is_compiled,
+)
 from torchnnx._core.redirection import Declined, Ready, is_in_force, without_redirection
 from torchnnx._spellings import ACCELERATED
 from torchnnx.convolution import checked_conv, conv
@@ -29,13 +35,26 @@ _READERS = {
 }
 # A PReLU's slopes lie along axis 1, which is not a dense layer's.
 _ACTIVATIONS = {each for each in FUSIBLE_MODULES if not issubclass(each, nn.PReLU)}
-_FORWARDS = {each: cast(Any, each).forward for each in (*_READERS, *_ACTIVATIONS)}
 _IN_SEQUENCE, _CALL = nn.Sequential.forward, getattr(nn.Module, MODULE_CALL)
 
 
+def _methods(kind: type) -> list[Any]:
+    return [getattr(kind, name, None) for name in ("__call__", MODULE_CALL, *_FORWARDS)]
+
+
+_FORWARDS = ("forward", "_conv_forward")
+_STOCK_METHODS = {kind: _methods(kind) for kind in (*_READERS, *_ACTIVATIONS)}
+
+
 def _is_plain(module: Any) -> bool:
-    """Whether calling it runs the `forward` that its class came with, and nothing else."""
-    return _FORWARDS.get(type(module)) is type(module).forward and not has_hooks(module)
+    """Whether calling it runs the code that its class came with, and nothing else."""
+    own = vars(module)
+    return (
+        _STOCK_METHODS.get(type(module)) == _methods(type(module))
+        and own.keys().isdisjoint(_FORWARDS)
+        and (MODULE_CALL not in own or hasattr(own[MODULE_CALL], "algorithm"))  # `accelerate`'s
+        and not (has_hooks(module) or is_compiled(module))
+    )
 
 
 def _checked(

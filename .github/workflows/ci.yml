@@ -46,18 +46,34 @@ jobs:
       - uses: actions/checkout@v4
       - run: . ci/setup && ci/cuda && ci/install cuda
 
-  wheel:
-    runs-on: ubuntu-24.04
+  wheels:
+    runs-on: ${{ matrix.runner }}
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with: { python-version: "3.11" }
-      - run: pip wheel --no-deps --wheel-dir dist .
+      - run: pip install cibuildwheel && cibuildwheel --output-dir dist
       - uses: actions/upload-artifact@v4
-        with: { name: wheel, path: dist }
+        with: { name: "wheels-${{ runner.arch }}", path: dist }
+
+  pythons:
+    runs-on: ubuntu-24.04
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.10", "3.13"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: { python-version: "${{ matrix.python }}" }
+      - run: pip install ".[test]" && ci/test --share 0.4
 
   conformance:
-    needs: wheel
+    needs: wheels
     runs-on: ubuntu-24.04
     strategy:
       fail-fast: false
@@ -68,5 +84,5 @@ jobs:
       - uses: actions/setup-python@v5
         with: { python-version: "3.11" }
       - uses: actions/download-artifact@v4
-        with: { name: wheel, path: dist }
-      - run: ci/conformance ${{ matrix.torch }} "$PWD"/dist/*.whl
+        with: { name: wheels-X64, path: dist }
+      - run: ci/conformance ${{ matrix.torch }} "$PWD"/dist/*-cp311-*.whl

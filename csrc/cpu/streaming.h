@@ -11,14 +11,10 @@
 
 namespace torchnnx::TORCHNNX_ISA {
 
-enum class Cache { second = 2, first = 3 };
-
-// The address that results need not be valid.
-template <Cache Level = Cache::first>
+// The address need not be valid.
 TORCHNNX_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
   __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_ahead), 0,
-      static_cast<int>(Level));
+      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes_ahead));
 }
 
 inline bool worth_streaming(const void* result, int64_t bytes) {

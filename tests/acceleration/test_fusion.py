@@ -1,6 +1,7 @@
 """An accelerated `Sequential` runs a layer and its activation as one op, and nothing can tell."""
 
 import copy
+import operator
 
 import pytest
 import torch
@@ -70,6 +71,36 @@ def test_a_patched_class_is_obeyed(monkeypatch):
     model = torchnnx.accelerate(nn.Sequential(nn.Linear(3, 3), nn.Tanh()))
     monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: x * 0)
     assert not model(torch.randn(2, 3)).any()
+
+
+def test_a_patched_layer_is_obeyed():
+    model = torchnnx.accelerate(nn.Sequential(nn.Conv1d(3, 3, 1), nn.Tanh()))
+    model[0]._conv_forward = lambda x, weight, bias: x * 0
+    assert not model(torch.randn(2, 3, 4)).any()
+
+
+def test_a_compiled_layer_is_called():
+    model = torchnnx.accelerate(nn.Sequential(nn.Linear(3, 3), nn.Tanh()))
+    model[0].compile(backend="eager")
+    assert fusions(lambda: model(torch.randn(2, 3))) == 0
+
+
+@pytest.mark.parametrize("rest", [[], [nn.Tanh()]], ids=str)
+@pytest.mark.parametrize(
+    "layer", [nn.Linear(3, 3), nn.Conv1d(3, 3, 1), nn.ConvTranspose1d(3, 3, 1)]
+)
+def test_the_input_of_a_frozen_layer_may_be_changed(layer, rest):
+    stock, x = nn.Sequential(layer, *rest), torch.randn(2, 3, 3, requires_grad=True)
+    layer.weight.requires_grad_(False)
+    gradients = []
+    for model, add in (
+        (stock, torch.add),
+        (torchnnx.accelerate(copy.deepcopy(stock)), operator.iadd),
+    ):
+        h = x.clone()
+        h = add(h, model(h))
+        gradients.append(torch.autograd.grad(h.square().sum(), (x, model[0].bias)))
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("rest", [[], [nn.Identity()], [nn.Dropout(0.5, inplace=True)]], ids=str)

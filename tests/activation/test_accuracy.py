@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 from activation_accuracy import DTYPES, NEAR_ZERO, ulp, worst_errors
-from activation_reference import FORMS, backend_in_use, nested_derivatives
-from helpers import FLOATS
+from activation_reference import FORMS, nested_derivatives
+from helpers import FLOATS, backend_in_use
 
 import torchnnx
 from torchnnx._activation_table import ROWS

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from activation_reference import backend_in_use
+from helpers import backend_in_use
 from torch import nn
 
 import torchnnx

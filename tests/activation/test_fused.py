@@ -3,12 +3,13 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from activation_reference import FORMS, backend_in_use, prelu, prelu_module
+from activation_reference import FORMS, prelu, prelu_module
 from helpers import (
     FLOATS,
     RecordedOps,
     assert_same_bits,
     assert_same_derivatives,
+    backend_in_use,
     check_derivatives,
     random,
     threads,

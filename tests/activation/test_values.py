@@ -5,13 +5,14 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from activation_reference import FORMS, backend_in_use, nested_derivatives
+from activation_reference import FORMS, nested_derivatives
 from helpers import (
     DEVICE,
     FLOATS,
     LAYOUTS,
     assert_same_bits,
     assert_same_derivatives,
+    backend_in_use,
     laid_out,
     random,
     threads,

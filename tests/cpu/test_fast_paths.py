@@ -55,6 +55,13 @@ def test_depthwise_stencils(isa, dtype, size):
         assert_same_bits(layer.ours(*tensors)[2], results[2])
 
 
+def test_a_stencil_in_one_slice_of_a_deep_window(isa):
+    x, weight = torch.randn(1, 2, 1, 4, 19), torch.randn(2, 1, 1101, 3, 3)
+    deep = torchnnx.conv_data_grad(x, weight, x.shape, padding=(550, 1, 1), groups=2)
+    flat = torchnnx.conv_data_grad(x[:, :, 0], weight[:, :, 550], (4, 19), padding=1, groups=2)
+    torch.testing.assert_close(deep[:, :, 0], flat)
+
+
 @pytest.mark.parametrize("operand", [0, 1, 3], ids=["x", "weight", "cotangent"])
 @pytest.mark.parametrize("column", [0, 1, 2, 14, 16, 17])
 def test_a_stencil_meets_an_infinity_once(isa, operand, column):

@@ -5,8 +5,8 @@ import collections
 import pytest
 import torch
 from convolution_reference import Layer
-from cuda_helpers import kernels, small_integers
-from helpers import laid_out, precision, random
+from cuda_helpers import small_integers
+from helpers import backend_in_use, laid_out, precision, random
 
 import torchnnx
 from torchnnx._kernels import backend
@@ -34,7 +34,7 @@ def only(calls, names):
 
 
 def test_the_kernels_pass_their_trial():
-    assert trial.faults(kernels(), torch.empty(0).device, backend.cpu) == {}
+    assert trial.faults(backend_in_use(), torch.empty(0).device, backend.cpu) == {}
 
 
 @pytest.mark.parametrize(

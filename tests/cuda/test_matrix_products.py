@@ -3,7 +3,8 @@
 import pytest
 import torch
 from convolution_reference import Layer
-from cuda_helpers import PLACEMENTS, kernels, placed, small_integers
+from cuda_helpers import PLACEMENTS, placed, small_integers
+from helpers import backend_in_use
 
 import torchnnx
 from torchnnx._kernels.cuda import convolution
@@ -70,11 +71,11 @@ def test_the_bindings_check_their_operands():
     x, columns, window = torch.ones(2, 3, 5), torch.ones(2, 3, 4, 2), window_of([Axis(5, 4, 2)])
     for wrong in (columns[:1], columns[:, :2], columns[:, :, :3], columns[..., :1], x[0, 0, 0]):
         with pytest.raises(ValueError, match="columns"):
-            kernels().unfold(wrong, x, window)
+            backend_in_use().unfold(wrong, x, window)
         with pytest.raises(ValueError, match="columns"):
-            kernels().fold(x, wrong, None, window)
+            backend_in_use().fold(x, wrong, None, window)
     for wrong in (x[:1], x[:, :2], x[..., :4], x.double()):
         with pytest.raises(ValueError, match="sums"):
-            kernels().finish(x, None, wrong, None, None, None, 0.0, 0.0)
+            backend_in_use().finish(x, None, wrong, None, None, None, 0.0, 0.0)
         with pytest.raises(ValueError, match="z "):
-            kernels().finish(x, wrong, x, None, None, "tanh", 0.0, 0.0)
+            backend_in_use().finish(x, wrong, x, None, None, "tanh", 0.0, 0.0)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from activation_accuracy import ulp
 from activation_reference import nested_derivatives
-from cuda_helpers import PLACEMENTS, kernels, placed, small_integers
-from helpers import FLOATS, assert_same_bits, random
+from cuda_helpers import PLACEMENTS, placed, small_integers
+from helpers import FLOATS, assert_same_bits, backend_in_use, random
 
 import torchnnx
 
@@ -16,7 +16,9 @@ import torchnnx
 def derivative(x, bias, parameter, multipliers, order, placement, name="elu"):
     result = placed(torch.empty_like(x), placement)
     multipliers = [*multipliers, *[None] * 4][:4]
-    kernels().activation(result, x, bias, parameter, multipliers, name, 0.3, 0.0, 1, order, 0)
+    backend_in_use().activation(
+        result, x, bias, parameter, multipliers, name, 0.3, 0.0, 1, order, 0
+    )
     return result
 
 
@@ -83,7 +85,7 @@ def test_the_sine_of_every_power_of_two_and_near_its_zeros(dtype):
 def test_channel_sums(dtype, shape):
     def channel_sum(x):
         result = x.new_empty(shape[1])
-        kernels().channel_sum(result, x, 1)
+        backend_in_use().channel_sum(result, x, 1)
         return result
 
     exact = small_integers(torch.empty(shape), dtype)

@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from cuda_helpers import PLACEMENTS, kernels, placed, small_integers
+from cuda_helpers import PLACEMENTS, placed, small_integers
+from helpers import backend_in_use
 
 from torchnnx._kernels import composed
 from torchnnx._window import make_window
@@ -55,5 +56,5 @@ def test_plans(row, dtype, size):
     expected = all_results(composed, x, y, junk, window, "contiguous")
     for placement in PLACEMENTS:
         tensors = [placed(tensor, placement) for tensor in (x, y, junk)]
-        actual = all_results(kernels(), *tensors, window, placement)
+        actual = all_results(backend_in_use(), *tensors, window, placement)
         torch.testing.assert_close(actual, expected, equal_nan=True)

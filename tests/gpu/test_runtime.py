@@ -20,7 +20,7 @@ def without_default_device():
 
 
 def make_step(device=DEVICE, dtype=torch.float32):
-    """A gradient penalty's parameter gradients, through every family of kernels."""
+    """The parameter gradients of a gradient penalty and of a PDE's residual."""
     torch.manual_seed(0)
     critic = nn.Sequential(
         *(nn.Conv2d(3, 16, 3, 2, 1), nn.LeakyReLU(0.2), nn.MaxPool2d(3, 2, 1)),
@@ -28,12 +28,16 @@ def make_step(device=DEVICE, dtype=torch.float32):
         *(nn.Conv2d(16, 32, 3, padding=1), nn.Tanh(), nn.Flatten(), nn.Linear(32 * 64, 1)),
     )
     critic = torchnnx.convert(critic.to(device, dtype))
+    field = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)).to(device, dtype)
 
     def step(x):
         x = x.detach().requires_grad_()
         score = critic(x).sum()
         (slope,) = torch.autograd.grad(score, x, create_graph=True)
-        return torch.autograd.grad(score + slope.square().sum(), list(critic.parameters()))
+        points = x[:, 0, 0, :2].detach()
+        residual = torchnnx.laplacian(lambda p: 2 ** field(p) / 2, points).laplacian
+        loss = score + slope.square().sum() + residual.square().sum()
+        return torch.autograd.grad(loss, [*critic.parameters(), *field.parameters()])
 
     return step
 

@@ -1,1 +1,1 @@
-"""How a declaration becomes an op. docs/architecture.md works one through."""
+"""How a declaration becomes an op. docs/maintaining/architecture.md works one through."""

@@ -1,4 +1,4 @@
-"""Defines an op in `torch.ops.torchnnx`. docs/front-ends.md has the reason for each step."""
+"""Defines an op in `torch.ops.torchnnx`. docs/maintaining/rules.md explains each step."""
 
 import functools
 from collections.abc import Callable

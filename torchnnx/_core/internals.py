@@ -1,4 +1,7 @@
-"""The only module that touches torch's private names; a missing one fails the import."""
+"""Torch's private names; a missing one fails the import.
+
+Only `forward_ad._current_level` is read elsewhere, since it changes and is needed in every call.
+"""
 
 import functools
 import math
@@ -203,7 +206,12 @@ def hooks_saved_tensors() -> bool:
 
     They may hand back anything, and a recomputation must save the same tensors in any context.
     """
-    return _saved_tensor_hooks(True) is not None
+    return saved_tensor_hooks() is not None
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By its `compile` method."""
+    return module._compiled_call_impl is not None
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

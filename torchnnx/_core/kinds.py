@@ -43,7 +43,8 @@ class Bilinear(Op[Tensor]):
     unsaved = ("bias",)
 
     def needed(self) -> tuple[bool, ...]:
-        return pruning.needed(self.node, lambda: self.products() < _FEW_PRODUCTS)
+        has_both = all(self.node.needs_input_grad[:2])  # or else one may not have been saved
+        return pruning.needed(self.node, lambda: has_both and self.products() < _FEW_PRODUCTS)
 
     def jvp(self, tangent: Any) -> Tensor:
         (a, b, *_), (a_tangent, b_tangent, *bias) = self.tensors(), tangent.tensors()

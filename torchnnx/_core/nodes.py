@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from torchnnx._core import internals, pruning
-from torchnnx._core.internals import autocast_enabled
+from torchnnx._core.internals import autocast_enabled, hooks_saved_tensors
 from torchnnx._core.op import Gradients, Op
 
 
@@ -100,11 +100,21 @@ def eager_apply(declared: type[Op[Any]], forward: Any, extra_argument: bool = Fa
 def recorder(declared: type[Op[Any]], value_only: bool = False) -> Callable[..., Any]:
     """Runs the kernel on plain tensors and records it. `value_only` leaves a residual unwrapped."""
     make, has_residual = declared.schema.make, declared.has_residual
+    has_factors = declared.has_factors
 
     def forward(ctx: Any, *args: Any) -> Any:
         op = make(*args)
         result = op.compute()
         save(ctx, op, args, result)
+        # As in stock, a frozen layer's input is free to be changed or freed. A checkpoint must
+        # save the same tensors wherever it recomputes.
+        if (
+            has_factors
+            and not all(wanted := ctx.needs_input_grad[:2])
+            and not hooks_saved_tensors()
+        ):
+            a, b, *rest = ctx.to_save
+            ctx.to_save = (a if wanted[1] else None, b if wanted[0] else None, *rest)
         if value_only:
             return result[0]
         if has_residual:

@@ -155,7 +155,7 @@ def _is_fed_by_another(sender: Any, edge: Edge) -> bool:
 
 
 def _zeros_like(x: Tensor) -> Tensor:
-    """relu'' writes a large tensor past the caches, in a third of torch's time."""
+    """The kernel of relu'' writes zeros, past the caches if they are too many for those."""
     if not (x.is_cpu and x.nbytes >= _STREAMED_BYTES and x.nbytes % 4 == 0):
         return torch.zeros_like(x)
     zeros = torch.empty_like(x)

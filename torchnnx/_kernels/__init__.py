@@ -1,1 +1,1 @@
-"""Allocates results and picks the kernel for a device. The only importer of the binaries."""
+"""Picks the kernels for a device. The only importer of the binaries."""

@@ -190,8 +190,8 @@ namespace resampling {
 constexpr int64_t kChain = 64;           // Order: taps that are added one after another
 constexpr int64_t kLineElements = 4096;  // of the part of a line that is held at once
 constexpr int64_t kLeastOutputs = 16;    // to such a part
-constexpr int64_t kMostlyPlain =
-    3;  // copied outputs to each listed one, from which lines stay apart
+// Copied outputs to each listed one, from which lines stay apart.
+constexpr int64_t kMostlyPlain = 3;
 constexpr int64_t kTaskElements = 16384;
 }  // namespace resampling
 

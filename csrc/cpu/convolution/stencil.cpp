@@ -143,7 +143,8 @@ void correlate_planes(const Context& context, const Correlation& c) {
         for (int j = 0; j < kSide; ++j)
           filter[i][j] = static_cast<A>(
               c.weight
-                  .as<T>()[channel * c.group_stride + c.plan[1].taps[i].index * c.weight.stride[3] +
+                  .as<T>()[channel * c.group_stride + c.plan[0].taps[0].index * c.weight.stride[2] +
+                           c.plan[1].taps[i].index * c.weight.stride[3] +
                            c.plan[2].taps[j].index * c.weight.stride[4]]);
       run_band({c.source.as<T>() + offset, zeros.data(), height, width}, rows, filter,
                bias[channel], z + offset);

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kPieceTerms = 160;                // fit the 4 KiB of a kernel's parameters
 constexpr int64_t kMostSpilledThreads = 32768;  // whose rows lie in global memory
+constexpr int64_t kMostSpilledBytes = 256 << 20;
 
 struct Piece {
   JetTerm terms[kPieceTerms];
@@ -104,7 +105,8 @@ void jet::jet_program(const Context& context, const JetProgram& program, const J
     if (warps > 0) {
       grid.shared_bytes = grid.threads * thread_bytes;
     } else {
-      grid.blocks = std::min(grid.blocks, kMostSpilledThreads / kBlock);
+      const int64_t fitting = std::max<int64_t>(kMostSpilledBytes / (kBlock * thread_bytes), 1);
+      grid.blocks = std::min({grid.blocks, kMostSpilledThreads / kBlock, fitting});
       on_device.spilled_rows =
           static_cast<A*>(context.scratch(grid.blocks * kBlock * thread_bytes));
     }

@@ -31,7 +31,7 @@ class _Activated(Op[Result]):
     layer: Layer
     formula: Formula
 
-    follows_autocast = keeps = True
+    follows_autocast = has_factors = keeps = True
     unsaved = ("bias",)
 
     def conv(self) -> Conv:

@@ -51,6 +51,8 @@ class Conv(Bilinear, name="conv"):
     bias: Tensor | None
     layer: Layer
 
+    has_factors = True
+
     def allocate(self) -> Tensor:
         shape = (self.x.shape[0], self.weight.shape[0], *self.layer.window.output)
         return empty(self.x, shape, self.layer.channels_last)
@@ -85,6 +87,8 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
     bias: Tensor | None
     layer: Layer
 
+    has_factors = True
+
     def allocate(self) -> Tensor:
         channels = self.weight.shape[1] * self.layer.groups
         shape = (self.y.shape[0], channels, *self.layer.window.input)
@@ -118,6 +122,8 @@ class ConvFilterGrad(Bilinear, name="conv_filter_grad"):
     x: Tensor
     y: Tensor
     layer: Layer
+
+    has_factors = True
 
     def allocate(self) -> Tensor:
         per_group = self.x.shape[1] // max(self.layer.groups, 1)

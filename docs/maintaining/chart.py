@@ -1,6 +1,6 @@
-"""Draws performance.png from the benchmark's JSON, and prints the main table of performance.md.
+"""Draws performance.png from the benchmark's JSON, and prints the main tables of performance.md.
 
-python docs/chart.py ALL_THREADS.json ONE_THREAD.json
+python docs/maintaining/chart.py ALL_THREADS.json ONE_THREAD.json
 """
 
 import json
@@ -34,7 +34,7 @@ def draw(rows: Rows) -> None:
     axes.minorticks_off()
     labels = ["geometric mean", "one case", "target"]
     figure.legend([mean, dots, target], labels, loc="outside upper right", ncols=3, frameon=False)
-    figure.savefig(Path(__file__).with_name("performance.png"), dpi=100)
+    figure.savefig(Path(__file__).parents[1] / "performance.png", dpi=100)
 
 
 def print_table(rows: Rows, single: Rows) -> None:
@@ -54,7 +54,26 @@ def print_table(rows: Rows, single: Rows) -> None:
         print(f"| {name} | {target} | {ratios} | {listed} |")
 
 
+def print_pdes(rows: Rows, single: Rows) -> None:
+    print("\n| Step | Target | Speed-up | On one thread | Others | Peak MiB, ours; stock |")
+    print("|---|--:|--:|--:|---|--:|")
+    for name, row in rows.items():
+        (case,) = row["cases"].values()
+        peers = [f"{peer} {case['ratio'] / ratio:.2f}" for peer, ratio in case["peers"].items()]
+        cells = [
+            name.removeprefix("PDE: "),
+            f"{row['target']:.3g}" if row["target"] else "",
+            f"**{row['ratio']:.2f}**",
+            f"{single[name]['ratio']:.2f}",
+            "; ".join(peers),
+            "; ".join(f"{peak / 2**20:.0f}" for peak in case["peak_bytes"]),
+        ]
+        print(f"| {' | '.join(cells)} |")
+
+
 if __name__ == "__main__":
     all_threads, one_thread = map(read, sys.argv[1:])
     draw(all_threads)
-    print_table(all_threads, one_thread)
+    pdes = {name: row for name, row in all_threads.items() if name.startswith("PDE: ")}
+    print_table({name: row for name, row in all_threads.items() if name not in pdes}, one_thread)
+    print_pdes(pdes, one_thread)
