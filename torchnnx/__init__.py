@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from torchnnx import functional, nn
 from torchnnx._kernels.backend import build_info
+from torchnnx._ops.jet import released as _released  # noqa: F401  (for older exported programs)
 from torchnnx._version import __version__
 from torchnnx.acceleration import accelerated
 from torchnnx.activation import FUNCTIONS as _ACTIVATIONS

@@ -10,10 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (torch.float32, torch.float64, *HALVES)
-_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
-INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+from torchnnx._dtypes import FLOATS, INTEGERS, dtype_under_autocast
 
 
 def describe(value: object) -> str:
@@ -33,27 +30,6 @@ def check_tensor(
     if value.layout is not torch.strided or value.is_nested:
         kind = "is nested" if value.is_nested else f"has layout {value.layout}"
         raise TypeError(f"{function}: {name} {kind}; expected a dense tensor (torch.strided)")
-
-
-def dtype_under_autocast(tensor: Tensor) -> torch.dtype:
-    dtype = tensor.dtype
-    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
-    if dtype in _AUTOCAST and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return dtype
-
-
-def as_under_autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(dtype=dtype_under_autocast(tensor))
-
-
-def in_float32_under_autocast(tensor: Any, *device_types: str) -> Any:
-    """For the ops that stock's autocast runs in float32 on these devices."""
-    if not isinstance(tensor, Tensor) or tensor.dtype not in HALVES:
-        return tensor
-    device_type = tensor.device.type
-    casts = device_type in device_types and torch.is_autocast_enabled(device_type)
-    return tensor.float() if casts else tensor
 
 
 def check_companion(

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchnnx._activation_spec import as_companion, fusible_spec, make_spec, number
 from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spec
-from torchnnx._checks import FLOATS, INTEGERS, check_tensor, choice, describe, flag, integer
+from torchnnx._checks import check_tensor, choice, describe, flag, integer
 from torchnnx._core.gate import DISPATCH, way
 from torchnnx._core.internals import PLAIN_TYPES
+from torchnnx._dtypes import FLOATS, INTEGERS
 from torchnnx._layout import is_dense
 from torchnnx._ops.activation.channels import channel_add
 from torchnnx._ops.activation.pointwise import apply, at, overwrite

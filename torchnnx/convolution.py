@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from torchnnx._activated_conv import activated_conv
 from torchnnx._checks import (
     check_bias,
     check_companion,
@@ -14,6 +13,7 @@ from torchnnx._checks import (
 )
 from torchnnx._layout import prefers_channels_last
 from torchnnx._ops.convolution import bilinear as ops
+from torchnnx._ops.convolution.choice import activated_conv
 from torchnnx._ops.convolution.layer import Layer
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped

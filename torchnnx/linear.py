@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from torchnnx._activated_conv import activated_conv
 from torchnnx._checks import check_bias, check_companion, check_tensor
+from torchnnx._ops.convolution.choice import activated_conv
 from torchnnx._ops.convolution.layer import DENSE
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped

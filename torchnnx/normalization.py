@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from torchnnx._checks import (
-    HALVES,
     check_tensor,
     describe,
     flag,
-    in_float32_under_autocast,
     integer,
     is_integer,
     number,
     sequence_length,
 )
 from torchnnx._core.internals import autocast_enabled
+from torchnnx._dtypes import HALVES, accumulator, in_float32_under_autocast
 from torchnnx._layout import as_channels_last, prefers_channels_last
 from torchnnx._ops.normalization import running
 from torchnnx._ops.normalization.grouping import Grouping
@@ -93,7 +92,7 @@ def by_last_axes(
     _check_parameters(function, x, shape, weight=weight, bias=bias)
     form = "rms" if function == "rms_norm" else "standardize"
     if form == "rms" and eps is None:
-        eps = torch.finfo(torch.float64 if x.dtype is torch.float64 else torch.float32).eps
+        eps = torch.finfo(accumulator(x.dtype)).eps
     return Grouping(form, start, x.ndim, 1, False, False, _eps(function, eps))
 
 

@@ -7,12 +7,13 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from torchnnx._checks import FLOATS, INTEGERS, check_tensor, describe, flag, integer
+from torchnnx._checks import check_tensor, describe, flag, integer
+from torchnnx._dtypes import FLOATS, INTEGERS, widened
 from torchnnx._layout import prefers_channels_last
 from torchnnx._ops.pooling import maximum, mean, norm
 from torchnnx._ops.pooling.geometry import Geometry
+from torchnnx._ops.pooling.stages import Stages, stages_of
 from torchnnx._pooled_axes import as_batch, pooled_rank
-from torchnnx._pooling_stages import Stages, stages_of
 from torchnnx._remembered import remembered
 from torchnnx._results import reshaped
 from torchnnx._window import Axis, Padding, Sizes, Window, make_window, window_of
@@ -207,7 +208,7 @@ def lpnormpool(
         y = pooling.maxima(batch.abs())
         y = torch.where(y == -math.inf, 0, y)
     else:
-        wide = batch if x.dtype is torch.float64 else batch.float()
+        wide = widened(batch)
         if pooling.stages is None:
             y = norm.lpnormpool(wide, geometry, float(p))[0].to(x.dtype)
         else:

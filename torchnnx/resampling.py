@@ -7,16 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._checks import (
-    check_tensor,
-    choice,
-    describe,
-    flag,
-    in_float32_under_autocast,
-    integer,
-    number,
-    sequence_length,
-)
+from torchnnx._checks import check_tensor, choice, describe, flag, integer, number, sequence_length
+from torchnnx._dtypes import in_float32_under_autocast
 from torchnnx._layout import as_channels_last, prefers_channels_last
 from torchnnx._ops.resampling.resample import Plan, resample
 from torchnnx._ops.resampling.taps import PADDINGS

@@ -6,16 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._checks import (
-    FLOATS,
-    as_under_autocast,
-    check_companion,
-    check_tensor,
-    dtype_under_autocast,
-    flag,
-    number,
-)
+from torchnnx._checks import check_companion, check_tensor, flag, number
 from torchnnx._core.internals import autocast_enabled
+from torchnnx._dtypes import FLOATS, as_under_autocast, dtype_under_autocast
 from torchnnx._ops.attention.attend import attend
 from torchnnx._ops.attention.blocks import Weighting
 from torchnnx._remembered import remembered

@@ -160,7 +160,7 @@ def test_the_laplacian_keeps_its_fused_paths():
     def kernels_and_result(f):
         with RecordedOps() as recorded:
             result = nx.laplacian(f, x).laplacian
-        return [name for name in recorded.names if name.startswith("torchnnx::")], result
+        return [name for name in recorded.names if name.startswith("torchnnx::jet")], result
 
     class Field(nn.Module):
         def __init__(self, layers):
@@ -177,5 +177,5 @@ def test_the_laplacian_keeps_its_fused_paths():
             kernels_and_result(nx.accelerate(copy.deepcopy(f))),
             nx.accelerated()(kernels_and_result)(f),
         ):
-            assert found == kernels
+            assert found == kernels and "torchnnx::jet_stack" in found
             assert_same_bits(actual, expected)

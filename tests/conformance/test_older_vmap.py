@@ -13,7 +13,7 @@ from torch.autograd.functional import hessian
 
 import torchnnx
 from torchnnx._core.op import Op
-from torchnnx.diff import variable
+from torchnnx.diff import batched, variable
 
 
 @pytest.fixture
@@ -115,6 +115,7 @@ def network(outputs):
 
 @pytest.mark.parametrize("helper", [torchnnx.batched_jacobian, torchnnx.batched_hessian])
 def test_the_helpers_batch_their_passes_in_bounded_chunks(helper, kernels, monkeypatch):
+    monkeypatch.setattr(batched, "_FEW_CHANNELS", 0)  # or one forward pass would do
     x, model = random(5, 3), network(7)
     whole = kernels(lambda: helper(model, x))
     assert whole == kernels(lambda: helper(network(2), x))

@@ -74,7 +74,9 @@ def declare(declared: Callable[Fields, Op[Result]]) -> Callable[Fields, Result]:
     return cls.call
 
 
-def value_of(declared: Callable[Fields, Op[tuple[Tensor, Tensor]]]) -> Callable[Fields, Tensor]:
+def without_residual(
+    declared: Callable[Fields, Op[tuple[Tensor, Tensor]]],
+) -> Callable[Fields, Tensor]:
     """A declared op without its residual, which is then made only if a rule may read it."""
     return _gated(declared, True)
 

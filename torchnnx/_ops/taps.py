@@ -4,9 +4,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from torchnnx._window import Window
 
 Index = tuple[Any, ...]
@@ -33,8 +30,3 @@ def taps(window: Window) -> Iterator[tuple[Index, Index, Index]]:
             (..., *[axis[part] for axis in entry]) for part in range(3)
         )
         yield kernel_index, input_index, output_index
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """Half types sum in float32."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -6,10 +6,11 @@ Each calls `f` once, and its results are differentiable with respect to `x`, `v`
 
 import numbers
 
-import torch
 from torch import Tensor
 
 from torchnnx._checks import describe
+from torchnnx._dtypes import widened
+from torchnnx.diff.batched import batched_hessian, batched_jacobian  # noqa: F401  (for pickles)
 from torchnnx.diff.checks import check_call, check_direction, checked_output
 from torchnnx.diff.environment import called
 from torchnnx.diff.variable import Function, Variable, differentiating
@@ -60,7 +61,7 @@ def gradient_penalty(critic: Function, x: Tensor, *, target: float = 1.0) -> Ten
         )
         return (variable.pull(y),)
 
-    gradient = differentiating(x, body)[0].to(torch.promote_types(x.dtype, torch.float32))
+    gradient = widened(differentiating(x, body)[0])
     squares = gradient * gradient
     if x.ndim > 1:
         squares = squares.sum(tuple(range(1, x.ndim)))

@@ -119,8 +119,11 @@ Operand: TypeAlias = Jet | Tensor | float
 
 def input_jet(x: Tensor, plan: Plan) -> Jet:
     seeds = torch.zeros(len(plan) - 1, x.shape[1:].numel(), dtype=x.dtype, device=x.device)
-    for channel, coordinates, weight in plan.first_order:
-        seeds[channel - 1, coordinates] = weight
+    if plan.first_order == [(i + 1, i, 1) for i in range(seeds.shape[1])]:
+        seeds.diagonal().fill_(1)
+    else:
+        for channel, coordinate, weight in plan.first_order:
+            seeds[channel - 1, coordinate].fill_(weight)  # assigning would copy from the host
     seeds = seeds.view(len(seeds), 1, *x.shape[1:]).expand(-1, *x.shape)
     return Jet(torch.cat([x[None], seeds]), plan, Rows(len(x), -x.ndim))
 

@@ -23,6 +23,7 @@ from torchnnx.diff.checks import (
     split_like,
 )
 from torchnnx.diff.engine import Request, derivatives
+from torchnnx.diff.jet import picked
 from torchnnx.diff.terms import Term, limited_plan
 from torchnnx.diff.variable import Variable
 
@@ -95,6 +96,10 @@ def divergence(
     count = math.prod(x.shape[1:])
     chosen = terms.coordinates("divergence", dims, count)
 
+    def only_chosen(slopes: Tensor, axis: int) -> Tensor:
+        each = slopes.movedim(axis, 0)
+        return (picked(each, chosen) if chosen else each[:0]).movedim(0, axis)
+
     def trace(slopes: Tensor) -> Tensor:
         """Of (B, outputs, len(chosen))."""
         if slopes.shape[1] not in (len(chosen), count):
@@ -102,17 +107,17 @@ def divergence(
                 f"divergence: a row of f(x) has {slopes.shape[1]} elements; expected "
                 f"{len(chosen)}, one for each coordinate in dims, or of a row of x"
             )
-        square = slopes if slopes.shape[1] == len(chosen) else slopes[:, chosen]
+        square = slopes if slopes.shape[1] == len(chosen) else only_chosen(slopes, 1)
         return square.diagonal(0, 1, 2).sum(1)
 
     def from_jet(channels: Tensor, value: Callable[[], Tensor], plan: Plan) -> tuple[Tensor, ...]:
         slopes = channels[1:].reshape(len(chosen), len(x), channels.shape[2:].numel())
         if chosen != sorted(chosen):
-            slopes = slopes[[plan.channel_of((i,)) - 1 for i in chosen]]
+            slopes = picked(slopes, [plan.channel_of((i,)) - 1 for i in chosen])
         return value(), trace(slopes.permute(1, 2, 0))
 
     def by_autograd(y: Tensor, variable: Variable) -> tuple[Tensor, ...]:
-        return y, trace(nested.applied(y, variable, [])[0][:, :, chosen])
+        return y, trace(only_chosen(nested.applied(y, variable, [])[0], 2))
 
     def plan() -> Plan:
         return limited_plan("divergence", [single((i,)) for i in chosen])

@@ -6,16 +6,15 @@ a term of Faà di Bruno's formula. The terms are linear in c, so a pass to c giv
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from torchnnx._core.smooth import Row
 from torchnnx.diff import graph
 from torchnnx.diff.jet import MIXES_ROWS, Jet, NoRule, Rows, require
-
-Row: TypeAlias = Sequence[Tensor | None]  # a tensor for each input of the op
 
 _FIRST_ORDER_ONLY = "its backward pass cannot be differentiated"
 _ROW_FACTORS = (1.0, -2.0, 4.0, -1.0, 2.0, -4.0, 0.5, -0.5)  # which scale without rounding

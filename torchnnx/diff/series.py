@@ -15,8 +15,13 @@ from torchnnx._ops.activation.formulas import gaussian
 _SINC_TERMS = 16  # of each series, and one more for each order
 
 
+def beside(x: Tensor, value: Any) -> Tensor:
+    """A number or a tensor with the dtype and device of x. A number is not copied from the host."""
+    return value.to(x) if isinstance(value, Tensor) else x.new_full((), value)
+
+
 def exponential(n: int, x: Tensor, base: Any) -> list[Tensor]:
-    rate, derivatives = torch.as_tensor(base, dtype=x.dtype, device=x.device), [base**x]
+    rate, derivatives = beside(x, base), [base**x]
     rate = rate.masked_fill(rate == 0, 1).log()  # as in stock, 0 ** x is flat
     for _ in range(n):
         derivatives.append(derivatives[-1] * rate)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,14 +19,13 @@ from torch.overrides import TorchFunctionMode, resolve_name
 import torchnnx
 from torchnnx._activation_table import PUBLIC_ROWS
 from torchnnx._core.internals import hooks_saved_tensors, transform_level, write_count
+from torchnnx._core.pruning import Edge
 from torchnnx._core.redirection import OBSERVING, Declined, Redirection, Table
 from torchnnx._spellings import ACCELERATED, CORRECTED
 from torchnnx.diff import graph
 from torchnnx.diff.jet import is_ordinary
 from torchnnx.diff.rules import IN_PLACE, RULES
 from torchnnx.diff.variable import Function
-
-Edge: TypeAlias = tuple[Any, int]
 
 # After these, a value or a gradient may change without a trace.
 _UNTRACEABLE = {Tensor.data.__get__, Tensor.data.__set__, Tensor.register_hook}  # type: ignore[attr-defined]
@@ -88,6 +87,7 @@ def _public_caller() -> str | None:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        # The search ends at `Tape.run`, or at the user's code.
         if name == "run" or module.partition(".")[0] not in ("torch", "torchnnx"):
             break
         if module.startswith("torchnnx") and name in torchnnx.__all__:

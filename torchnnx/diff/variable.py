@@ -129,7 +129,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(tensor.shape[0], math.prod(tensor.shape[1:]))
 
 
-def _zeros_like(x: Tensor) -> Tensor:
+def _negative_zeros(x: Tensor) -> Tensor:
     """Negative zeros, since only x + -0 is x for every x."""
     return torch.full((), -0.0, dtype=x.dtype, device=x.device).expand(x.shape)
 
@@ -140,7 +140,7 @@ def _in_a_transform(x: Tensor, body: Body) -> tuple[Tensor, ...]:
     def run(offset: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         return offset, body(Variable(x, offset, eager=False, keeps_graph=True))
 
-    return torch.func.vjp(run, _zeros_like(x), has_aux=True)[-1]  # type: ignore[return-value]
+    return torch.func.vjp(run, _negative_zeros(x), has_aux=True)[-1]  # type: ignore[return-value]
 
 
 @hidden_from_dynamo
@@ -151,7 +151,7 @@ def _uncompiled(x: Tensor, body: Body) -> tuple[Tensor, ...]:
         keeps_graph, inferring = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         with torch.inference_mode(False) if inferring else contextlib.nullcontext():
             with torch.enable_grad():
-                offset = _zeros_like(x).requires_grad_()
+                offset = _negative_zeros(x).requires_grad_()
                 results = body(Variable(x, offset, eager=True, keeps_graph=keeps_graph))
             offset.requires_grad_(False)
     if keeps_graph and graph.has_trainable_leaf(results):

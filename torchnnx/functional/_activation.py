@@ -10,8 +10,9 @@ from torch import Tensor
 
 from torchnnx import activation as ours
 from torchnnx._activation_table import PUBLIC_ROWS, Row
-from torchnnx._checks import check_tensor, in_float32_under_autocast
+from torchnnx._checks import check_tensor
 from torchnnx._core.redirection import Ready, Route
+from torchnnx._dtypes import in_float32_under_autocast
 from torchnnx.functional._stand_in import in_autocast_dtype, stand_in
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnnx._checks import FLOATS
 from torchnnx._core.redirection import Ready
+from torchnnx._dtypes import FLOATS
 from torchnnx.functional._convolution import linear
 from torchnnx.functional._normalization import softmax
 from torchnnx.functional._stand_in import borrowed, stand_in, typed_as

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnnx import normalization
-from torchnnx._checks import FLOATS
 from torchnnx._core.redirection import Ready
+from torchnnx._dtypes import FLOATS
 from torchnnx.functional._stand_in import stand_in, typed_as
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnnx._checks import in_float32_under_autocast
 from torchnnx._core.redirection import Ready
+from torchnnx._dtypes import in_float32_under_autocast
 from torchnnx._window import Padding, Sizes, per_axis
 from torchnnx.columns import col2im, col2im_window, im2col, im2col_window
 from torchnnx.functional._stand_in import (

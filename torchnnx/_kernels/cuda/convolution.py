@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnnx._kernels.cuda.matrices import Arrangement, accumulator, multiply
+from torchnnx._dtypes import accumulator
+from torchnnx._kernels.cuda.matrices import Arrangement, multiply
 from torchnnx._kernels.cuda.parts import Part, parts, take
 from torchnnx._kernels.interface import CudaKernels
 from torchnnx._window import Window, pointwise_window

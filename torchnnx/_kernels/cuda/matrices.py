@@ -12,10 +12,6 @@ from torchnnx._kernels.settings import with_conv_precision
 PIXELS_OF_A_MATRIX = 256
 
 
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype is torch.float64 else torch.float32
-
-
 def multiply(result: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """result = left @ right, summed in the result's dtype. `left` may be one matrix for all."""
     # With a float32 result, torch's reduced-precision reductions do not apply. It has no such

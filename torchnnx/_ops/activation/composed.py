@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchnnx._activation_table import ROWS
+from torchnnx._dtypes import widened
 from torchnnx._layout import along
 from torchnnx._ops.activation.formulas import BY_PARAMETER, FORMULAS
-from torchnnx._ops.taps import widened
 
 
 def _widest(tensor: Tensor) -> Tensor:

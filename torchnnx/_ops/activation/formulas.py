@@ -72,7 +72,7 @@ def _logistic_of_cubic(n: int, a: Tensor) -> list[Tensor]:
 
 def sigmoid(n: int, x: Tensor, *_: Any) -> Tensor:
     left = _logistic(n, -x.abs())[n]
-    return where(x > 0, (n == 0) - (-1) ** n * left, left)
+    return where(x > 0, int(n == 0) - (-1) ** n * left, left)
 
 
 def tanh(n: int, x: Tensor, *_: Any) -> Tensor:

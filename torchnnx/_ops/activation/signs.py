@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._activation_table import Formula
-from torchnnx._core.declare import declare, value_of
+from torchnnx._core.declare import declare, without_residual
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Gradients
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
@@ -79,5 +79,5 @@ class ScaleBySigns(Fused[Tensor], name="scale_by_signs"):
 
 
 declare(LeakyWithSigns)
-leaky_relu_with_signs = value_of(LeakyWithSigns)
+leaky_relu_with_signs = without_residual(LeakyWithSigns)
 scale_by_signs = declare(ScaleBySigns)

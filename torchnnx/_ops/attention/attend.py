@@ -10,6 +10,7 @@ from torch import Tensor
 from torchnnx._core.batching import mapped_first
 from torchnnx._core.declare import declare
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
+from torchnnx._dtypes import accumulator
 from torchnnx._kernels import backend, composed
 from torchnnx._ops.attention import blocks, vendor
 from torchnnx._ops.attention.blocks import Weighting
@@ -41,7 +42,7 @@ def _fill(
     if has_vendor and not directions and vendor.takes(results, point, weighting):
         return vendor.fill_parts(results, point, cotangent, weighting)
 
-    dtype = torch.float64 if query.dtype is torch.float64 else torch.float32
+    dtype = accumulator(query.dtype)
 
     def wide(row: Row) -> list[Any]:
         return [each if each is None or each.dtype is dtype else each.to(dtype) for each in row]

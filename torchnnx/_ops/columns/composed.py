@@ -4,7 +4,8 @@ import math
 
 from torch import Tensor
 
-from torchnnx._ops.taps import taps, widened
+from torchnnx._dtypes import widened
+from torchnnx._ops.taps import taps
 from torchnnx._window import Window
 
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchnnx._dtypes import widened
 from torchnnx._ops.activation.composed import activation
-from torchnnx._ops.taps import taps, widened
+from torchnnx._ops.taps import taps
 from torchnnx._window import Window
 
 

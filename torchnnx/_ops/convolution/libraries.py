@@ -35,7 +35,7 @@ def _suits_matrix_units(op: Product) -> bool:
         op.channel_pairs() > MOST_DIRECT_CHANNEL_PAIRS
         and op.products() >= FEWEST_MATRIX_UNIT_PRODUCTS
         and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.are_deterministic_algorithms_enabled()
     )
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._dtypes import widened
 from torchnnx._ops.activation.composed import activation
 from torchnnx._ops.jet import programs
-from torchnnx._ops.taps import widened
 
 
 def jet_program(

@@ -168,6 +168,7 @@ def nested_plan(outer: str, inner: str) -> str:
 @functools.lru_cache(32)
 def laplacian_plan(coordinates: int, summed: tuple[int, ...]) -> Plan:
     """The value, the gradient, and the Laplacian over the `summed` coordinates."""
+    # With nothing summed, a coordinate that never moves holds the last channel's place.
     gradient = [single((i,)) for i in range(coordinates + 1)]
     laplacian = tuple(((i, i), 1.0) for i in summed)
     return Plan([VALUE, *gradient[:-1], laplacian or gradient[-1]])

@@ -107,10 +107,10 @@ def _activation_rows(first_order: int, count: int) -> Rows:
     return range(FIRST_DERIVATIVE + first_order, FIRST_DERIVATIVE + first_order + count)
 
 
-_remembered = functools.lru_cache(128)
+_cached = functools.lru_cache(128)
 
 
-@_remembered
+@_cached
 def product(text: str, transposed: bool) -> bytes:
     """(a, b) to their product. Transposed, (a, the product's cotangent) to b's."""
     plan = plan_of(text)
@@ -124,7 +124,7 @@ def product(text: str, transposed: bool) -> bytes:
     )
 
 
-@_remembered
+@_cached
 def product_gradient(text: str) -> bytes:
     """(a, b, the product's cotangent) to those of a and b."""
     plan = plan_of(text)
@@ -133,7 +133,7 @@ def product_gradient(text: str) -> bytes:
     return writer.packed(writer.transposed(b, cotangent) + writer.transposed(a, cotangent))
 
 
-@_remembered
+@_cached
 def activation(text: str, order: int = 0) -> bytes:
     """A jet to that of the activation's derivative of this order."""
     plan = plan_of(text)
@@ -141,7 +141,7 @@ def activation(text: str, order: int = 0) -> bytes:
     return writer.packed(writer.series(rows, writer.powers(writer.operands[0])))
 
 
-@_remembered
+@_cached
 def activation_gradient(text: str, order: int = 0, with_value: bool = False) -> bytes:
     """(a jet, its activation's cotangent) to the jet's, which may come after the activation."""
     plan = plan_of(text)
@@ -152,7 +152,7 @@ def activation_gradient(text: str, order: int = 0, with_value: bool = False) -> 
     return writer.packed(value + writer.through_series(rows, powers, cotangent))
 
 
-@_remembered
+@_cached
 def function(text: str) -> bytes:
     """(a jet, a function's derivatives at its value) to the function's jet."""
     plan = plan_of(text)
@@ -161,7 +161,7 @@ def function(text: str) -> bytes:
     return writer.packed(writer.series(derivatives, writer.powers(jet)))
 
 
-@_remembered
+@_cached
 def function_gradient(text: str) -> bytes:
     """(the same two, the cotangent) to theirs. The jet's value is not read, so it gets zero."""
     plan = plan_of(text)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from torchnnx._activation_table import Formula
 from torchnnx._core import pruning
-from torchnnx._core.declare import declare, value_of
+from torchnnx._core.declare import declare, without_residual
 from torchnnx._core.internals import autocast_enabled
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Gradients
 from torchnnx._core.schema import TensorList
+from torchnnx._core.smooth import scattered
 from torchnnx._kernels import backend
 from torchnnx._ops.jet import programs
 from torchnnx._ops.jet.dense import JetDense, jet_dense
@@ -106,8 +107,7 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         flags, options = [wanted.jet, *wanted.parameters], (self.formulas, self.plan)
         operands = (cotangent, self.kept, self.jet, self.parameters)
-        found = iter(jet_stack_grad(*operands, *options, flags))
-        return tuple([next(found) if flag else None for flag in flags])
+        return tuple(scattered(jet_stack_grad(*operands, *options, flags), flags))
 
 
 class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
@@ -144,8 +144,7 @@ class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
         return [torch.empty_like(each, memory_format=dense) for each, flag in pairs if flag]
 
     def fill(self, result: list[Tensor]) -> None:
-        found = iter(result)
-        by_jet, *others = [next(found) if flag else None for flag in self.wanted]
+        by_jet, *others = scattered(result, self.wanted)
         by_layer = list(zip(others[::2], others[1::2], strict=True))
         jets = (self.cotangent.contiguous(), self.jets.contiguous(), self.jet.contiguous())
         layers = _for_kernel(self.parameters, self.formulas)
@@ -161,5 +160,5 @@ class JetStackGrad(Fused[list[Tensor]], name="jet_stack_grad"):
 
 
 declare(JetStack)
-jet_stack = value_of(JetStack)
+jet_stack = without_residual(JetStack)
 jet_stack_grad = declare(JetStackGrad)

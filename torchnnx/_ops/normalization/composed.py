@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnnx._dtypes import widened
 from torchnnx._ops.by_autograd import Row, by_autograd
-from torchnnx._ops.taps import widened
 
 SOFTMAXES = ("softmax", "log_softmax")
 STATISTICS = 6

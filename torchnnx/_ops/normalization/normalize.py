@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchnnx._core.batching import fold, mapped_first
-from torchnnx._core.declare import declare, value_of
+from torchnnx._core.declare import declare, without_residual
 from torchnnx._core.op import Gradients
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
+from torchnnx._dtypes import accumulator
 from torchnnx._kernels.backend import backend_for
 from torchnnx._layout import empty
 from torchnnx._ops.activation.channels import channel_broadcast, channel_sum
@@ -43,7 +43,7 @@ class Normalize(Smooth[tuple[Tensor, Tensor]], name="normalize"):
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         x, grouping = self.x, self.grouping
-        dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+        dtype = accumulator(x.dtype)
         statistics = x.new_empty(grouping.statistics_shape(x.shape), dtype=dtype)
         return empty(x, x.shape, grouping.channels_last), statistics
 
@@ -151,5 +151,5 @@ class NormalizeDerivative(Derivative, name="normalize_derivative"):
 
 
 normalize = declare(Normalize)
-normalized = value_of(Normalize)
+normalized = without_residual(Normalize)
 normalize_derivative = declare(NormalizeDerivative)

@@ -10,9 +10,9 @@ from torchnnx._core import internals
 from torchnnx._core.batching import mapped_first
 from torchnnx._core.dispatcher import LIBRARY
 from torchnnx._core.gate import DISPATCH, way
+from torchnnx._dtypes import widened
 from torchnnx._ops.activation.channels import channel_sum
 from torchnnx._ops.normalization.composed import MOMENTS
-from torchnnx._ops.taps import widened
 
 
 def _blend(running: Tensor, value: Tensor, momentum: float) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchnnx._ops.taps import Index, taps, widened
+from torchnnx._dtypes import widened
+from torchnnx._ops.taps import Index, taps
 from torchnnx._window import Window
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._core.declare import declare, value_of
+from torchnnx._core.declare import declare, without_residual
 from torchnnx._core.op import Gradients, Op
 from torchnnx._core.zeros import Anchored
 from torchnnx._kernels.backend import backend_for
@@ -92,7 +92,7 @@ class MaxPoolIndices(Op[Tensor], name="maxpool_indices"):
 
 
 maxpool = declare(MaxPool)
-maxpool_value = value_of(MaxPool)
+maxpool_value = without_residual(MaxPool)
 maxpool_gather = declare(MaxPoolGather)
 maxpool_scatter = declare(MaxPoolScatter)
 maxpool_indices = declare(MaxPoolIndices)

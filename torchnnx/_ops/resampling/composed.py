@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._ops.taps import widened
+from torchnnx._dtypes import widened
 
 
 def _mapped(x: Tensor, axis_map: Sequence[Any], fill: float) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnnx._dtypes import accumulator
 from torchnnx._ops.resampling.taps import PADDINGS, Line, copies, taps_of
 
 # Maps are kept for reuse: many of the short axes, and a few of the long ones.
@@ -66,7 +67,7 @@ _short, _long = functools.lru_cache(128)(_make), functools.lru_cache(4)(_make)
 
 
 def map_of(line: Line, transposed: bool, x: Tensor) -> AxisMap:
-    dtype, stream = torch.float64 if x.dtype is torch.float64 else torch.float32, None
+    dtype, stream = accumulator(x.dtype), None
     size = max(line.inputs, line.outputs)
     make: Any = _short if size <= _SHORT else _long if size <= _LONG else _make
     if x.is_cuda:

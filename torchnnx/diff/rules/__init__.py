@@ -10,6 +10,7 @@ from torchnnx.diff.rules import (  # noqa: F401
     piecewise,
     products,
     reductions,
+    stock_layers,
     structure,
 )
 from torchnnx.diff.rules.table import IN_PLACE, RULES, Call

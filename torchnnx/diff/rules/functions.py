@@ -128,9 +128,7 @@ def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None) 
         return multiply(input, reciprocal(other))
     jet = leader([input])
     if jet.open_layer() is not None:
-        return scaled(
-            jet, 1 / torch.as_tensor(other, dtype=jet.before.dtype, device=jet.before.device)
-        )
+        return scaled(jet, 1 / series.beside(jet.before, other))
     return jet.holding(with_rank(jet.channels, max(jet.ndim, rank_of(other))) / other)
 
 

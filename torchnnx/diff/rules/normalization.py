@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._dtypes import widened
 from torchnnx._ops.attention import blocks
 from torchnnx._ops.attention.attend import Attend
 from torchnnx._ops.normalization.normalize import Normalize
-from torchnnx._ops.taps import widened
 from torchnnx.diff.jet import Jet, fixed, require
 from torchnnx.diff.rules.arithmetic import add, either, multiply, square, subtract, where
 from torchnnx.diff.rules.functions import divide, exp, rsqrt

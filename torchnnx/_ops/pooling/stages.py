@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchnnx._dtypes import widened
 from torchnnx._ops.pooling.geometry import Geometry
 from torchnnx._ops.pooling.maximum import maxpool, maxpool_indices, maxpool_value
 from torchnnx._ops.pooling.mean import Count, averaged
@@ -51,7 +52,7 @@ class Stages(NamedTuple):
         return averaged(y, self.geometries[-1], Count(True, divisor))
 
     def means(self, x: Tensor, divisor: int) -> Tensor:
-        wide = x if x.dtype is torch.float64 else x.float()  # half types round once
+        wide = widened(x)  # half types round once
         return self._like(self._sums(self._row(wide), 0, divisor or self.taps), x).to(x.dtype)
 
     def norms(self, x: Tensor, p: float) -> Tensor:
