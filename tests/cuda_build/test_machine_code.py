@@ -93,6 +93,7 @@ def test_register_ceilings(kernels, pattern, ceiling):
         r"apply_definition",
         r"apply_pointwise<\w+, \w+, [0-4]>",
         r"filter_tiles<float, \d, 4>",
+        r"run_program<(float, 4|double, 2)>",
     ],
 )
 def test_packed_kernels_load_and_store_128_bits(kernels, pattern):
@@ -105,7 +106,7 @@ def test_packed_kernels_load_and_store_128_bits(kernels, pattern):
     [
         *("find_maxima", "average", "scatter_to_winners", "gather_winners", "sum_channels"),
         *("apply_filters", "correlate", "correlate_tiles", "copy_taps", "sum_taps", "finish_sums"),
-        *("activation_kernel", "activation_grad_kernel", "resample_packs"),
+        *("run_program", "resample_packs"),
     ],
 )
 def test_each_family_has_a_form_with_128_bit_accesses(kernels, family):

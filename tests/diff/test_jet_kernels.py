@@ -55,6 +55,18 @@ def test_strides_and_odd_offsets():
     compare(laid_out(jet, "strided"), jet, ("silu", 0.0, 0.0), 2)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_whole_packs_have_the_bits_of_single_elements(dtype):
+    def run(jet):
+        plan = plan_for((single((0, 1)),)).text
+        y = activated(jet.requires_grad_(), Formula("gelu"), plan)
+        return y, *torch.autograd.grad(y, jet, jet)
+
+    jet = random(4, 1201, dtype=dtype)
+    for whole, singly in zip(run(jet[:, :-1].clone()), run(jet), strict=True):
+        assert torch.equal(whole, singly[:, :-1])
+
+
 @pytest.mark.gradcheck
 @pytest.mark.parametrize("summed", [1, 3])
 def test_activation_derivatives(summed):
@@ -85,7 +97,7 @@ def test_every_activation_to_order_4(name, isa):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("size", [0, 1, 63, 2051])
+@pytest.mark.parametrize("size", [0, 1, 63, 64, 2051])
 def test_product(size, dtype, isa):
     a, b = (random(len(PLAN), size, dtype=dtype, requires_grad=True) for _ in range(2))
     x, y = (each.detach().double().requires_grad_() for each in (a, b))

@@ -1,5 +1,5 @@
-// A jet's program. A thread takes one element through it, so each channel is read or written once,
-// coalesced. The rows lie in shared memory where they fit, with a column for each thread.
+// A jet's program. A thread takes one pack of elements through it, so each channel is read or
+// written once, coalesced. The rows lie in shared memory where they fit, a column for each thread.
 #include "core/jet.h"
 #include "cuda/activation/evaluate.h"
 #include "cuda/indexing.h"
@@ -10,6 +10,7 @@ namespace {
 constexpr int kPieceTerms = 160;                // fit the 4 KiB of a kernel's parameters
 constexpr int64_t kMostSpilledThreads = 32768;  // whose rows lie in global memory
 constexpr int64_t kMostSpilledBytes = 256 << 20;
+constexpr int kFewestPackedThreads = 2 * kWarp;  // in a block; wider rows leave room for fewer
 
 struct Piece {
   JetTerm terms[kPieceTerms];
@@ -52,41 +53,73 @@ struct Program {
   int64_t term_count;
   int derivatives;
   Function<A> function;
-  A* spilled_rows;
+  void* spilled_rows;
 };
 
-template <class T>
+template <class T, int N>
 TORCHNNX_KERNEL void run_program(Program<Accumulator<T>> program, JetOperands op) {
   using A = Accumulator<T>;
+  using Row = Pack<A, N>;
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x} * blockDim.x;
   const int64_t pitch = program.spilled_rows ? threads : int64_t{blockDim.x};
-  A* const rows =
-      program.spilled_rows ? program.spilled_rows + thread : shared_memory<A>() + threadIdx.x;
-  rows[0] = 1;
-  for (int64_t element = thread; element < op.elements; element += threads) {
-    A* row = rows + kFirstOperandRow * pitch;
+  Row* const rows = program.spilled_rows ? static_cast<Row*>(program.spilled_rows) + thread
+                                         : shared_memory<Row>() + threadIdx.x;
+  rows[0] = filled<N>(A{1});
+  for (int64_t element = thread * N; element < op.elements; element += threads * N) {
+    Row* row = rows + kFirstOperandRow * pitch;
     TORCHNNX_UNROLL
     for (int i = 0; i < kMostJetOperands; ++i)
       for (int64_t channel = 0; channel < op.operands[i].channels; ++channel, row += pitch)
-        *row = static_cast<A>(
-            static_cast<const T*>(op.operands[i].data)[channel * op.elements + element]);
+        *row =
+            load<N>(static_cast<const T*>(op.operands[i].data) + channel * op.elements + element);
     if (const Function<A>& f = program.function; program.derivatives > 0)
-      fill_derivatives(f.index, f.first, f.second, program.derivatives, rows, pitch);
-    A sum = 0;
+      for (int j = 0; j < N; ++j)
+        fill_derivatives(f.index, f.first, f.second, program.derivatives,
+                         reinterpret_cast<A*>(rows) + j, pitch * N);
+    Row sum = filled<N>(A{});
     for (int64_t i = 0; i < program.term_count; ++i) {
       const JetTerm term = program.terms[i];
-      A left = static_cast<A>(term.weight) * rows[term.left * pitch];
-      A right = rows[term.right * pitch];
-      absorb(term.absorbs, left, right);
-      sum = multiply_add(left, right, sum);
-      if (term.target >= 0) rows[term.target * pitch] = sum, sum = 0;
+      Row left = rows[term.left * pitch], right = rows[term.right * pitch];
+      TORCHNNX_UNROLL
+      for (int j = 0; j < N; ++j) {
+        left[j] *= static_cast<A>(term.weight);
+        absorb(term.absorbs, left[j], right[j]);
+        sum[j] = multiply_add(left[j], right[j], sum[j]);
+      }
+      if (term.target >= 0) rows[term.target * pitch] = sum, sum = filled<N>(A{});
     }
     TORCHNNX_UNROLL
     for (int i = 0; i < kMostJetResults; ++i)
       for (int64_t channel = 0; channel < op.results[i].channels; ++channel, row += pitch)
-        static_cast<T*>(op.results[i].data)[channel * op.elements + element] = static_cast<T>(*row);
+        store(static_cast<T*>(op.results[i].data) + channel * op.elements + element, *row);
   }
+}
+
+template <class T, int N>
+void launch_program(const Context& context, const JetProgram& program, const JetOperands& op) {
+  using A = Accumulator<T>;
+  Program<A> on_device{uploaded(context, program.terms), static_cast<int64_t>(program.terms.size()),
+                       program.derivatives, Function<A>(op.activation), nullptr};
+  const std::size_t thread_bytes = program.rows * sizeof(Pack<A, N>);
+  const int64_t warps = std::min<int64_t>(kMaxSharedBytes / thread_bytes, kBlock) / kWarp;
+  Grid grid{0, warps > 0 ? static_cast<int>(warps * kWarp) : kBlock};
+  grid.blocks = std::min(ceil_div<int64_t>(op.elements / N, grid.threads), kMaxBlocks);
+  if (warps > 0) {
+    grid.shared_bytes = grid.threads * thread_bytes;
+  } else {
+    const int64_t fitting = std::max<int64_t>(kMostSpilledBytes / (kBlock * thread_bytes), 1);
+    grid.blocks = std::min({grid.blocks, kMostSpilledThreads / kBlock, fitting});
+    on_device.spilled_rows = context.scratch(grid.blocks * kBlock * thread_bytes);
+  }
+  launch(context, run_program<T, N>, grid, on_device, op);
+}
+
+bool channels_start_on_packs(const JetOperands& op, int pack) {
+  bool aligned = op.elements % pack == 0;
+  for (const auto& operand : op.operands) aligned &= is_aligned(operand.data, op.dtype, pack);
+  for (const auto& result : op.results) aligned &= is_aligned(result.data, op.dtype, pack);
+  return aligned;
 }
 
 }  // namespace
@@ -94,23 +127,13 @@ TORCHNNX_KERNEL void run_program(Program<Accumulator<T>> program, JetOperands op
 void jet::jet_program(const Context& context, const JetProgram& program, const JetOperands& op) {
   with_float_type(op.dtype, [&](auto stored) {
     using T = decltype(stored);
-    using A = Accumulator<T>;
-    Program<A> on_device{uploaded(context, program.terms),
-                         static_cast<int64_t>(program.terms.size()), program.derivatives,
-                         Function<A>(op.activation), nullptr};
-    const std::size_t thread_bytes = program.rows * sizeof(A);
-    const int64_t warps = std::min<int64_t>(kMaxSharedBytes / thread_bytes, kBlock) / kWarp;
-    Grid grid{0, warps > 0 ? static_cast<int>(warps * kWarp) : kBlock};
-    grid.blocks = std::min(ceil_div<int64_t>(op.elements, grid.threads), kMaxBlocks);
-    if (warps > 0) {
-      grid.shared_bytes = grid.threads * thread_bytes;
-    } else {
-      const int64_t fitting = std::max<int64_t>(kMostSpilledBytes / (kBlock * thread_bytes), 1);
-      grid.blocks = std::min({grid.blocks, kMostSpilledThreads / kBlock, fitting});
-      on_device.spilled_rows =
-          static_cast<A*>(context.scratch(grid.blocks * kBlock * thread_bytes));
-    }
-    launch(context, run_program<T>, grid, on_device, op);
+    constexpr int kPack = kAccessBytes / sizeof(Accumulator<T>);
+    const std::size_t packed_bytes =
+        std::size_t{kFewestPackedThreads} * kAccessBytes * program.rows;
+    if (packed_bytes <= kMaxSharedBytes && channels_start_on_packs(op, kPack))
+      launch_program<T, kPack>(context, program, op);
+    else
+      launch_program<T, 1>(context, program, op);
   });
 }
 
