@@ -21,7 +21,7 @@ FUSIBLE_MODULES: dict[type, str] = {
 }
 
 
-def number(function: str, name: str, value: Any, expected: str = "a number") -> float:
+def parameter_value(function: str, name: str, value: Any, expected: str = "a number") -> float:
     if type(value) is float:
         return value
     constant = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
@@ -77,10 +77,12 @@ def make_spec(
         return Spec(Formula(variants[choice(function, name, value, variants)]))
     if row.learns and type(value) is not float and isinstance(value, Tensor):
         return Spec(Formula(row.name), _learned(function, name, value, x, channels))
-    first = number(function, name, value, "a number or a tensor" if row.learns else "a number")
+    first = parameter_value(
+        function, name, value, "a number or a tensor" if row.learns else "a number"
+    )
     second = math.inf if row.stock_only else 0.0
     if len(values) > 1:
-        second = number(function, parameter_names(row)[1], values[1])
+        second = parameter_value(function, parameter_names(row)[1], values[1])
     if row.requires is not None and not row.requires[1](first, second):
         got = ", ".join(f"{n}={v}" for n, v in zip(parameter_names(row), values, strict=False))
         raise ValueError(f"{function}: got {got}; expected {row.requires[0]}")

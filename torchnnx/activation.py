@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._activation_spec import as_companion, fusible_spec, make_spec, number
+from torchnnx._activation_spec import as_companion, fusible_spec, make_spec, parameter_value
 from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spec
 from torchnnx._checks import check_tensor, choice, describe, flag, integer
 from torchnnx._core.gate import DISPATCH, way
@@ -128,7 +128,10 @@ def _random_slopes(x: Tensor, lower: float, upper: float) -> Tensor:
 
 def slope_bounds(x: Tensor, lower: float, upper: float) -> tuple[float, float]:
     check_tensor("rrelu", "x", x)
-    lower, upper = number("rrelu", "lower", lower), number("rrelu", "upper", upper)
+    lower, upper = (
+        parameter_value("rrelu", "lower", lower),
+        parameter_value("rrelu", "upper", upper),
+    )
     if not -torch.inf < lower <= upper < torch.inf:
         raise ValueError(f"rrelu: got {lower=}, {upper=}; expected finite lower <= upper")
     return lower, upper

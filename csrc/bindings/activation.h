@@ -130,9 +130,8 @@ void activation(const Tensor& result, const Tensor& x, const OptionalTensor& bia
   call.run(result, Kernel::function(), op);
 }
 
-template <class Kernel>
-void channel_sum(const Tensor& result, const Tensor& x, int64_t dim) {
-  const Call call(Kernel::name(), x);
+inline ChannelSum channel_sum_of(const Call& call, const Tensor& result, const Tensor& x,
+                                 int64_t dim) {
   call.require_floating();
   call.check(x, "x", x.dtype);
   call.check(result, "the result", x.dtype);
@@ -147,7 +146,39 @@ void channel_sum(const Tensor& result, const Tensor& x, int64_t dim) {
     op.inner = channels > 1 ? x.strides[dim] : x.numel();
     op.outer = x.numel() / (channels * op.inner);
   }
-  call.run(result, Kernel::function(), op);
+  return op;
+}
+
+template <class Kernel>
+void channel_sum(const Tensor& result, const Tensor& x, int64_t dim) {
+  const Call call(Kernel::name(), x);
+  call.run(result, Kernel::function(), channel_sum_of(call, result, x, dim));
+}
+
+inline void require_laid_out_like(const Call& call, const Tensor& result, const Tensor& tensor,
+                                  const char* name) {
+  call.check(tensor, name, result.dtype);
+  call.require(result.rank == tensor.rank &&
+                   std::equal(result.sizes, result.sizes + result.rank, tensor.sizes),
+               name, "must have the shape of the result");
+  if (result.numel() > 0)
+    call.require(axes_in_memory(call, result, "the result") == axes_in_memory(call, tensor, name),
+                 name, "must have the strides of the result");
+}
+
+template <class Kernel>
+void slopes_and_sum(const Tensor& slopes, const Tensor& sum, const Tensor& z,
+                    const Tensor& cotangent, const std::string& name, double first, double second) {
+  const Call call(Kernel::name(), z);
+  call.require(z.dtype == DType::float32 || z.dtype == DType::float64, "z",
+               "must be float32 or float64");
+  require_laid_out_like(call, slopes, z, "z");
+  require_laid_out_like(call, slopes, cotangent, "the cotangent");
+  backend::prepare_result(slopes);
+  call.run(sum, Kernel::function(),
+           SlopesAndSum{channel_sum_of(call, sum, slopes, 1),
+                        activation_named(call, name, first, second), z.data, cotangent.data,
+                        slopes.data});
 }
 
 template <class Kernel>
@@ -155,17 +186,10 @@ void signed_scale(const Tensor& result, const Tensor& signs, const Tensor& value
                   bool records) {
   const Call call(Kernel::name(), values);
   call.require_floating();
-  call.check(values, "values", values.dtype);
   call.check(result, "the result", values.dtype);
   call.check(signs, "signs", DType::uint8);
+  require_laid_out_like(call, result, values, "values");
   const int64_t count = values.numel();
-  call.require(result.rank == values.rank &&
-                   std::equal(result.sizes, result.sizes + result.rank, values.sizes),
-               "values", "must have the shape of the result");
-  if (count > 0)
-    call.require(
-        axes_in_memory(call, result, "the result") == axes_in_memory(call, values, "values"),
-        "values", "must have the strides of the result");
   call.require(
       signs.rank == 1 && signs.strides[0] == 1 && signs.sizes[0] == round_up(count, kSignBlock) / 8,
       "signs", "must have a bit for each element, in whole blocks");

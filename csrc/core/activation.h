@@ -57,6 +57,16 @@ struct ChannelSum {
   void* result;
 };
 
+// The backward pass of a layer's activation and bias: slopes = cotangent * f'(z), and the channel
+// sum of those, with the bits of the two kernels above. All three have the sum's shape, in float32
+// or float64, and the sum's x is `slopes`.
+struct SlopesAndSum {
+  ChannelSum sum;
+  Activation activation;
+  const void *z, *cotangent;
+  void* slopes;
+};
+
 // result = values, times `slope` wherever an element's bit in `signs` is clear. If it `records`,
 // the kernel first sets the bits of the positive values. `signs` has kSignBlock bits for each such
 // block of elements, whole or not, in an order that depends on the dtype alone.
@@ -74,6 +84,7 @@ struct SignedScale {
 #define TORCHNNX_ACTIVATION_KERNELS(KERNEL, CPU_KERNEL) \
   KERNEL(activation, const Pointwise&)                  \
   KERNEL(channel_sum, const ChannelSum&)                \
+  CPU_KERNEL(slopes_and_sum, const SlopesAndSum&)       \
   CPU_KERNEL(signed_scale, const SignedScale&)
 TORCHNNX_DECLARE_FAMILY(activation, TORCHNNX_ACTIVATION_KERNELS)
 

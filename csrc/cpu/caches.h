@@ -5,6 +5,8 @@
 
 namespace torchnnx::cpu {
 
+constexpr int kCacheLine = 64;  // bytes
+
 struct Caches {
   int64_t first, second, last;  // in bytes
 };

@@ -12,7 +12,6 @@
 namespace torchnnx::cpu {
 namespace {
 
-constexpr std::size_t kCacheLine = 64;
 #ifdef TORCHNNX_SANITIZED
 constexpr std::size_t kKeptBytes = 0;  // a reused, larger block would hide an overrun
 #else

@@ -108,6 +108,13 @@ void run_channel_sums(Driver& driver, DType dtype) {
                 sums = matrix(dtype, 1, channels);
     driver.kernels.channel_sum(driver.context, {dtype, outer, channels, inner, x.data, sums.data});
     driver.check("the sum", sums);
+    if (size_of(dtype) < 4) continue;
+    const Array slopes = matrix(dtype, outer, channels * inner);
+    const ChannelSum sum{dtype, outer, channels, inner, slopes.data, sums.data};
+    const Activation leaky{maths::index_of("leaky_relu"), 0.25};
+    driver.kernels.slopes_and_sum(driver.context, {sum, leaky, x.data, x.data, slopes.data});
+    driver.check("the slopes", slopes);
+    driver.check("their sum", sums);
   }
 }
 

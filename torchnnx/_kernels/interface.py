@@ -177,6 +177,17 @@ class CpuKernels(Kernels, Protocol):
         program: bytes,
         /,
     ) -> None: ...
+    def slopes_and_sum(
+        self,
+        slopes: Tensor,
+        sum: Tensor,
+        z: Tensor,
+        cotangent: Tensor,
+        name: str,
+        first: float,
+        second: float,
+        /,
+    ) -> None: ...
     def signed_scale(
         self, result: Tensor, signs: Tensor, values: Tensor, slope: float, records: bool, /
     ) -> None: ...

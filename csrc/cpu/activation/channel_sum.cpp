@@ -1,8 +1,9 @@
 // Sums over all axes but one: short runs in vectors, then their totals in float64, in a fixed
-// order.
+// order. `produce(offset, count)` may write each stretch of x just before it is read.
 #include <numeric>
 
 #include "core/activation.h"
+#include "cpu/activation/activator.h"
 #include "cpu/scratch.h"
 #include "cpu/simd.h"
 #include "cpu/threads.h"
@@ -58,13 +59,18 @@ TORCHNNX_INLINE void add_tile(double* totals, const T* x, int64_t rows, int64_t 
   for (int a = 0; a < kVectors; ++a) add_to(totals + a * kWidth<V>, sums[a]);
 }
 
-// Adds `rows` rows, `pitch` apart, to totals[0, columns).
-template <class T>
-void add_rows(double* totals, const T* x, int64_t rows, int64_t pitch, int64_t columns) {
+// Adds `rows` rows, `pitch` apart from x[start] on, to totals[0, columns).
+template <class T, class Produce>
+void add_rows(double* totals, const T* x, int64_t start, int64_t rows, int64_t pitch,
+              int64_t columns, const Produce& produce) {
   constexpr int kStep = kLanes<Accumulator<T>>, kWide = 8;
   for (int64_t row = 0; row < rows; row += kDepth) {
-    const T* top = x + row * pitch;
-    const int64_t depth = std::min<int64_t>(kDepth, rows - row);
+    const int64_t offset = start + row * pitch, depth = std::min<int64_t>(kDepth, rows - row);
+    if (columns == pitch)
+      produce(offset, depth * columns);
+    else
+      for (int64_t i = 0; i < depth; ++i) produce(offset + i * pitch, columns);
+    const T* top = x + offset;
     int64_t column = 0;
     for (; column + kWide * kStep <= columns; column += kWide * kStep)
       add_tile<kWide>(totals + column, top + column, depth, pitch);
@@ -94,8 +100,9 @@ void finish(const ChannelSum& op, const double* partials, int64_t parts, int64_t
 }
 
 // Each channel's elements, taken in order, are cut into equal parts.
-template <class T>
-void sum_long_runs(const Context& context, const ChannelSum& op, double cycles) {
+template <class T, class Produce>
+void sum_long_runs(const Context& context, const ChannelSum& op, double cycles,
+                   const Produce& produce) {
   const int64_t length = op.outer * op.inner;
   const int64_t parts = std::clamp<int64_t>(length / kTaskElements, 1, kMostParts);
   const int64_t share = ceil_div(length, parts);
@@ -108,6 +115,7 @@ void sum_long_runs(const Context& context, const ChannelSum& op, double cycles) 
       int64_t run = begin / op.inner * op.channels + channel, offset = begin % op.inner;
       for (int64_t at = begin; at < end; run += op.channels, offset = 0) {
         const int64_t count = std::min(end - at, op.inner - offset);
+        produce(run * op.inner + offset, count);
         add_run(totals, static_cast<const T*>(op.x) + run * op.inner + offset, count);
         at += count;
       }
@@ -118,8 +126,9 @@ void sum_long_runs(const Context& context, const ChannelSum& op, double cycles) 
 }
 
 // x as a matrix whose columns are summed. Narrow rows are joined, so that they fill the vectors.
-template <class T>
-void sum_columns(const Context& context, const ChannelSum& op, double cycles) {
+template <class T, class Produce>
+void sum_columns(const Context& context, const ChannelSum& op, double cycles,
+                 const Produce& produce) {
   constexpr int64_t kStep = kLanes<Accumulator<T>>;
   const int64_t narrow = op.channels * op.inner;
   const int64_t joined = narrow < 8 * kStep && narrow % kStep != 0 ? kStep : 1;
@@ -137,28 +146,51 @@ void sum_columns(const Context& context, const ChannelSum& op, double cycles) {
       const int64_t columns = std::min(kColumnsPerTask, width - column);
       double* totals = partials.data() + part * width + column;
       std::fill_n(totals, columns, 0.0);
-      add_rows(totals, x + row * width + column, std::min(share, rows - row), width, columns);
+      add_rows(totals, x, row * width + column, std::min(share, rows - row), width, columns,
+               produce);
     }
   });
-  add_rows(partials.data(), x + rows * width, op.outer % joined, narrow, narrow);
+  add_rows(partials.data(), x, rows * width, op.outer % joined, narrow, narrow, produce);
   finish<T>(op, partials.data(), parts * joined, op.inner);
+}
+
+template <class T, class Produce>
+void sum_channels(const Context& context, const ChannelSum& op, double cycles_per_element,
+                  const Produce& produce) {
+  const double cycles = cycles_per_element * op.outer * op.channels * op.inner;
+  if (cycles == 0) {
+    finish<T>(op, nullptr, 0, 0);
+  } else if (op.outer * op.inner == 1) {
+    produce(0, op.channels);
+    cpu::parallel_copy(context, op.result, op.x, op.channels * sizeof(T));
+  } else if (op.inner >= kLongRun || (op.inner >= kDepth && op.outer < kDepth)) {
+    sum_long_runs<T>(context, op, cycles, produce);
+  } else {
+    sum_columns<T>(context, op, cycles, produce);
+  }
+}
+
+template <class T>
+void sum_slopes(const Context& context, const SlopesAndSum& op) {
+  const Activator<T> activator(op.activation, 1);
+  sum_channels<T>(
+      context, op.sum, tuning::activation::kCyclesPerElement, [&](int64_t offset, int64_t count) {
+        Run<T> run{static_cast<T*>(op.slopes) + offset, static_cast<const T*>(op.z) + offset};
+        run.multipliers[0] = static_cast<const T*>(op.cotangent) + offset;
+        activator(run, count);
+      });
 }
 
 }  // namespace
 
 void activation::channel_sum(const Context& context, const ChannelSum& op) {
-  const double cycles = 0.25 * op.outer * op.channels * op.inner;
   with_float_type(op.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    if (cycles == 0)
-      finish<T>(op, nullptr, 0, 0);
-    else if (op.outer * op.inner == 1)
-      cpu::parallel_copy(context, op.result, op.x, op.channels * sizeof(T));
-    else if (op.inner >= kLongRun || (op.inner >= kDepth && op.outer < kDepth))
-      sum_long_runs<T>(context, op, cycles);
-    else
-      sum_columns<T>(context, op, cycles);
+    sum_channels<decltype(stored)>(context, op, 0.25, [](int64_t, int64_t) {});
   });
+}
+
+void activation::slopes_and_sum(const Context& context, const SlopesAndSum& op) {
+  (op.sum.dtype == DType::float64 ? sum_slopes<double> : sum_slopes<float>)(context, op);
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA

@@ -33,9 +33,8 @@ struct Step {
   }
 
   TORCHNNX_INLINE void prefetch(const T* operand) const {
-    constexpr int kCacheLine = 64;
     TORCHNNX_UNROLL
-    for (int offset = 0; offset < kVectors * kVectorBytes; offset += kCacheLine)
+    for (int offset = 0; offset < kVectors * kVectorBytes; offset += cpu::kCacheLine)
       TORCHNNX_ISA::prefetch(operand + at[0], tuning::activation::kBytesAhead + offset);
   }
 };

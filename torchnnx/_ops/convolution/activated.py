@@ -4,6 +4,7 @@ The pre-activation z is a differentiable second result: the pullback reads it, s
 derivative has to flow back through it.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from torchnnx._activation_table import Formula, Spec
 from torchnnx._core.declare import declare
+from torchnnx._core.gate import RUN, observed, way
 from torchnnx._core.kinds import total
 from torchnnx._core.op import Gradients, Op, Result
-from torchnnx._kernels.backend import backend_for
+from torchnnx._kernels.backend import backend_for, cpu, runs_cpu_kernels
+from torchnnx._layout import is_dense
 from torchnnx._ops.activation.channels import sum_like
 from torchnnx._ops.activation.pointwise import Activation, at
 from torchnnx._ops.convolution.bilinear import Conv, batch_filtering
@@ -58,13 +61,31 @@ class _Activated(Op[Result]):
 
     def backward(self, wanted: Any, y: Tensor | None, z: Tensor | None = None) -> Gradients:
         gradients: Gradients = (None, None, None)
-        if wanted.x or wanted.weight or wanted.bias:
+        if y is not None and z is None and wanted.bias and self._fuses_backward(y):
+            slopes, by_bias = observed("torchnnx::slopes_and_sum", self._slopes_and_sum, y)
+            *by_factors, _ = self.conv().backward(replace(wanted, bias=False), slopes)
+            gradients = *by_factors, by_bias
+        elif wanted.x or wanted.weight or wanted.bias:
             terms = [] if z is None else [z]
             terms += [] if y is None else [self.activation().along((y,), 1)]
             gradients = self.conv().backward(wanted, total(terms))
         if y is None or self.parameter is None or not wanted.parameter:
             return *gradients, None
         return *gradients, sum_like(self.parameter, self.activation().along((y,), 0, 1), 1)
+
+    def _fuses_backward(self, cotangent: Tensor) -> bool:
+        kept = self.kept
+        if self.parameter is not None or way((kept, cotangent)) is not RUN:
+            return False
+        is_alike = cotangent.stride() == kept.stride() and is_dense(kept)
+        return is_alike and runs_cpu_kernels(kept) and kept.itemsize >= 4
+
+    def _slopes_and_sum(self, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+        """The pre-activation's cotangent and the bias's gradient, in one pass over memory."""
+        z, formula = self.activation().x, self.formula
+        slopes, by_bias = torch.empty_like(z), z.new_empty(z.shape[1])
+        cpu.slopes_and_sum(slopes, by_bias, z, cotangent, *formula)
+        return slopes, by_bias
 
     def _tangents(self, tangent: Any) -> tuple[Tensor, Tensor | None]:
         moves = any(each is not None for each in (tangent.x, tangent.weight, tangent.bias))
