@@ -4,6 +4,7 @@ import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +14,10 @@ from torchnnx._kernels.backend import backend_for
 DEVICE = os.environ.get("TORCHNNX_TEST_DEVICE", "cpu")
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["contiguous", "channels_last", "strided"]
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this release of torch has no TorchScript"
+)
 
 
 def backend_in_use():

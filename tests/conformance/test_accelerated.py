@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from critic import make_images, scores_and_penalty
-from helpers import DEVICE, RecordedOps, assert_same_bits
+from helpers import DEVICE, RecordedOps, assert_same_bits, needs_torchscript
 from mixed_model import make_mixed, math_attention, our_ops
 from torch import func, nn
 from torch.testing import assert_close
@@ -146,7 +146,11 @@ def test_inductor_and_a_graph_break():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "record", [torch.fx.symbolic_trace, lambda model: torch.jit.trace(model, make_images())]
+    "record",
+    [
+        torch.fx.symbolic_trace,
+        pytest.param(lambda model: torch.jit.trace(model, make_images()), marks=needs_torchscript),
+    ],
 )
 def test_tracers_record_stock_s_ops(record):
     layers = nn.Sequential(make_mixed().conv, nn.Tanh(), nn.Linear(6, 2)).double()

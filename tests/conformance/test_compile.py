@@ -6,6 +6,7 @@ import pytest
 import torch
 from critic import make_critic, make_images, scores_and_penalty
 from op_cases import CASES, pattern, patterns
+from sampling import FULL
 from torch import func
 from torch._dynamo import compiled_autograd
 
@@ -24,13 +25,20 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def cases(request):
+    """A sampled run compiles its share of the cases."""
+    share = 1 if FULL else request.config.getoption("--share")
+    return [case for i, case in enumerate(CASES) if i * share % 1 < share]
+
+
 def together(side, transform=lambda f, *args: f(*args)):
-    """One function of every case's arguments, with its results by case name."""
+    """One function of some cases' arguments, with its results by case name."""
     functions = {case.name: getattr(case, side) for case in CASES}
-    return lambda args: {name: transform(f, *args[name]) for name, f in functions.items()}
+    return lambda args: {name: transform(functions[name], *each) for name, each in args.items()}
 
 
-def with_gradients(function, cases=CASES, around_backward=contextlib.nullcontext):
+def with_gradients(function, cases, around_backward=contextlib.nullcontext):
     inputs = {case.name: case.inputs(requires_grad=True) for case in cases}
     results = function(inputs)
     cotangents = [pattern(y) for y in results.values()]
@@ -39,31 +47,37 @@ def with_gradients(function, cases=CASES, around_backward=contextlib.nullcontext
     return {name: (y, [x.grad for x in inputs[name]]) for name, y in results.items()}
 
 
-def test_inductor():
+def test_inductor(cases):
     compiled = torch.compile(together("ours"), fullgraph=True)
-    torch.testing.assert_close(with_gradients(compiled), with_gradients(together("stock")))
+    torch.testing.assert_close(
+        with_gradients(compiled, cases), with_gradients(together("stock"), cases)
+    )
 
 
-def test_one_graph_serves_every_size():
+def test_one_graph_serves_every_size(cases):
     compiled = torch.compile(together("ours"), fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.fx.experimental._config.patch(use_duck_shape=False):
-        torch.testing.assert_close(with_gradients(compiled), with_gradients(together("stock")))
-    larger = [case.enlarged() for case in CASES]
+        torch.testing.assert_close(
+            with_gradients(compiled, cases), with_gradients(together("stock"), cases)
+        )
+    larger = [case.enlarged() for case in cases]
     with torch.compiler.set_stance("fail_on_recompile"):
         actual = with_gradients(compiled, larger)
     torch.testing.assert_close(actual, with_gradients(together("stock"), larger))
 
 
-def test_around_a_penalty():
+def test_around_a_penalty(cases):
     def penalty(f, *inputs):
         return func.grad(lambda *args: f(*args).sin().sum())(*inputs)
 
     compiled = torch.compile(together("ours", penalty), fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(with_gradients(compiled), with_gradients(together("stock", penalty)))
+    torch.testing.assert_close(
+        with_gradients(compiled, cases), with_gradients(together("stock", penalty), cases)
+    )
 
 
-def test_around_jvp():
-    args = {case.name: (case.inputs(), patterns(case.inputs())) for case in CASES}
+def test_around_jvp(cases):
+    args = {case.name: (case.inputs(), patterns(case.inputs())) for case in cases}
     compiled = torch.compile(together("ours", func.jvp), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(args), together("stock", func.jvp)(args))
 
@@ -72,9 +86,9 @@ def compiling_backward():
     return compiled_autograd._enable(torch.compile(fullgraph=True, backend="eager"))
 
 
-def test_compiled_autograd():
-    actual = with_gradients(together("ours"), around_backward=compiling_backward)
-    torch.testing.assert_close(actual, with_gradients(together("stock")))
+def test_compiled_autograd(cases):
+    actual = with_gradients(together("ours"), cases, compiling_backward)
+    torch.testing.assert_close(actual, with_gradients(together("stock"), cases))
 
 
 def penalty_gradients(critic, backward=torch.Tensor.backward):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random
+from helpers import needs_torchscript, random
 from laplacian_reference import check_laplacian, mlp, nested_laplacian
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -176,7 +176,7 @@ def test_fallback_with_the_batch_on_another_axis():
     assert check_laplacian(f, random(4, 3)) == ["torch.Tensor.lgamma"]
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_torchscript():
     model = mlp(2, 4, 1)

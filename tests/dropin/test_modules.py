@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import RecordedOps, random
+from helpers import RecordedOps, needs_torchscript, random
 from torch.testing import assert_close
 
 import torchnnx
@@ -117,11 +117,10 @@ each_module = pytest.mark.parametrize("name", [name for name in SHARED if "Lazy"
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.")
+@needs_torchscript
 @pytest.mark.parametrize("way", ["script", "trace"])
 @each_module
 def test_torchscript_gets_stock_s_ops(name, way):
-    if not hasattr(torch.jit, way):
-        pytest.skip(f"this torch has no torch.jit.{way}")
     model, x = torch.nn.Sequential(build(nn, name)).eval(), example(name)
     if way == "script":
         scripted = torch.jit.script(model)
@@ -279,7 +278,9 @@ class SelfAttention(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.")
-@pytest.mark.parametrize("way", ["eager", "pickled", "fx", "compiled", "scripted"])
+@pytest.mark.parametrize(
+    "way", ["eager", "pickled", "fx", "compiled", pytest.param("scripted", marks=needs_torchscript)]
+)
 @torch.no_grad()
 def test_multihead_attention_in_inference(way):
     stock, x = SelfAttention().eval(), torch.randn(2, 3, 4)
@@ -288,7 +289,7 @@ def test_multihead_attention_in_inference(way):
         "pickled": lambda model: pickle.loads(pickle.dumps(model)),
         "fx": torch.fx.symbolic_trace,
         "compiled": torch.compile(fullgraph=True, backend="eager"),
-        "scripted": torch.jit.script,
+        "scripted": lambda model: torch.jit.script(model),
     }[way](torchnnx.convert(copy.deepcopy(stock)))
     with torch.autograd.profiler.profile() as profile:
         assert_close(ours(x), stock(x))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_bits
+from helpers import assert_same_bits, needs_torchscript
 from torch.testing import assert_close
 
 import torchnnx
@@ -60,6 +60,7 @@ def test_what_autocast_allowed_is_refused_outside_it():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@needs_torchscript
 @pytest.mark.parametrize("is_known", [False, True])
 def test_a_trace_neither_leaves_nor_takes_a_size(is_known):
     x, weight, wider = torch.randn(2, 6, 7 + is_known), *torch.randn(14, 7 + is_known).split([5, 9])

@@ -10,6 +10,7 @@ import opacus
 import peft
 import pytest
 import torch
+from helpers import needs_torchscript
 from mixed_model import our_ops
 from torch import nn
 from torch.testing import assert_close
@@ -131,6 +132,7 @@ def test_onnx(dynamo, tmp_path):
     assert our_ops(lambda: model(x))
 
 
+@needs_torchscript
 def test_torchscript():
     torch.jit.save(torch.jit.script(nx.accelerate(make_model())), file := io.BytesIO())
     loaded, (x, _) = torch.jit.load(io.BytesIO(file.getvalue())), batch()
