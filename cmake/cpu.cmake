@@ -23,7 +23,7 @@ set(wide_options -DTORCHNNX_VECTOR_BYTES=64 -DTORCHNNX_REGISTERS=32 -mavx2 -mfma
 
 file(GLOB variant_sources CONFIGURE_DEPENDS csrc/cpu/variant.cpp csrc/cpu/*/*.cpp)
 # Interleaves the independent vectors of a step, which GCC does not do by default on x86.
-file(GLOB activation_loops csrc/cpu/activation/loops_*.cpp)
+file(GLOB activation_loops CONFIGURE_DEPENDS csrc/cpu/activation/loops_*.cpp)
 set_source_files_properties(${activation_loops} PROPERTIES COMPILE_OPTIONS
     "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>;$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
 

@@ -1,4 +1,4 @@
-"""The kernels that read contiguous planes in place give what the general ones give."""
+"""The kernels that read contiguous tensors in place give what the general ones give."""
 
 import itertools
 
@@ -94,3 +94,24 @@ def test_half_types_are_streamed_unchanged(isa, dtype, name):
     x = torch.randn(2**23 + 77).to(dtype).requires_grad_()
     function = getattr(torchnnx, name)
     assert_same_bits(function(x), torch.cat([function(part) for part in x.split(2**18)]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "relu6", "hardtanh", "softshrink", "trelu"])
+def test_piecewise_half_types_without_staging(isa, dtype, name):
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+
+    def to_order_2(layout, count):
+        x, cotangent = (
+            laid_out(each[:count], layout).requires_grad_() for each in (every_value, factors)
+        )
+        y = getattr(torchnnx, name)(x)
+        (slope,) = torch.autograd.grad(y, x, cotangent, create_graph=True)
+        return y, slope, *torch.autograd.grad(slope, (x, cotangent), cotangent)
+
+    factors = torch.randn_like(every_value)
+    for count in (2**16, 2**16 - 13, 3):
+        for actual, staged in zip(
+            to_order_2("contiguous", count), to_order_2("strided", count), strict=True
+        ):
+            assert_same_bits(actual, staged)

@@ -20,10 +20,11 @@ using Loop = void (*)(const Activator<T>&, const Run<T>&, int64_t count);
 // processor independent work while it waits on each polynomial. The last step may repeat a vector.
 template <class T, int kVectors>
 struct Step {
+  static constexpr int kWidth = kLanes<Accumulator<T>>;
   int64_t at[kVectors];
 
   TORCHNNX_INLINE Step(int64_t begin, int64_t count) {
-    each([&](int j) { at[j] = std::min<int64_t>(begin + j * kLanes<T>, count - kLanes<T>); });
+    each([&](int j) { at[j] = std::min<int64_t>(begin + j * kWidth, count - kWidth); });
   }
 
   template <class Body>
@@ -34,7 +35,7 @@ struct Step {
 
   TORCHNNX_INLINE void prefetch(const T* operand) const {
     TORCHNNX_UNROLL
-    for (int offset = 0; offset < kVectors * kVectorBytes; offset += cpu::kCacheLine)
+    for (int offset = 0; offset < kVectors * kWidth * int{sizeof(T)}; offset += cpu::kCacheLine)
       TORCHNNX_ISA::prefetch(operand + at[0], tuning::activation::kBytesAhead + offset);
   }
 };
@@ -42,12 +43,12 @@ struct Step {
 template <class F, int kOrder, class T>
 __attribute__((flatten)) void loop(const Activator<T>& activator, const Run<T>& operands,
                                    int64_t count) {
-  using V = Vec<T>;
+  using V = Vec<Accumulator<T>>;
   constexpr int kVectors = kOrder == kByParameter ? 2 : kOrder >= 0 && kOrder <= 2 ? 4 : 1;
   const Run<T> run = operands;
   const int order = kOrder >= 0 ? kOrder : activator.order;
   const V first = splat<V>(activator.first), second = splat<V>(activator.second);
-  for (int64_t i = 0; i < count; i += kVectors * kLanes<T>) {
+  for (int64_t i = 0; i < count; i += kVectors * kWidth<V>) {
     const Step<T, kVectors> step(i, count);
     V x[kVectors], parameter[kVectors], derivative[kVectors], product[kVectors];
     if (kOrder < 2 || run.multipliers[0]) step.prefetch(run.x);  // a fill with zeros reads no x
@@ -81,27 +82,33 @@ Loop<double> any_order_loop(const Activation& activation);
 
 template <class T>
 Activator<T>::Activator(const Activation& activation, int order, int parameter_order)
-    : first(static_cast<T>(activation.first)),
-      second(static_cast<T>(activation.second)),
+    : first(static_cast<A>(activation.first)),
+      second(static_cast<A>(activation.second)),
       order(order),
       parameter_order(parameter_order),
       vectors_(nullptr) {
   maths::with_definition(activation, [&](auto definition) {
     using F = decltype(definition);
-    if (parameter_order == 0)
-      maths::with_fused_order(order, [&](auto fused) { vectors_ = loop<F, fused.value, T>; });
-    else if constexpr (F::kLearns)
+    const auto choose = [&](auto fused) { vectors_ = loop<F, fused.value, T>; };
+    if constexpr (is_half_type<T>) {
+      if constexpr (F::kMasks || std::is_same_v<F, maths::LeakyRelu>)
+        if (parameter_order == 0) maths::with_fused_order<3>(order, choose);
+    } else if (parameter_order == 0) {
+      maths::with_fused_order(order, choose);
+    } else if constexpr (F::kLearns) {
       vectors_ = loop<F, kByParameter, T>;
+    }
   });
   if constexpr (std::is_same_v<T, double>)
     if (parameter_order == 0 && order > kFusedOrder) vectors_ = any_order_loop(activation);
-  if (!vectors_) throw std::invalid_argument("the activation has no kernel for this derivative");
+  if (!vectors_ && !is_half_type<T>)
+    throw std::invalid_argument("the activation has no kernel for this derivative");
 }
 
 // The same loop on a padded copy, so that a value does not depend on its position.
 template <class T>
 void Activator<T>::tail(const Run<T>& run, int64_t begin, int64_t count) const {
-  T lanes[4 + kMultipliers][kLanes<T>];
+  T lanes[4 + kMultipliers][kLanes<A>];
   const auto padded = [&](const T* values, int slot) -> const T* {
     if (!values) return nullptr;
     store(lanes[slot], load_first(values + begin, count));
@@ -109,7 +116,7 @@ void Activator<T>::tail(const Run<T>& run, int64_t begin, int64_t count) const {
   };
   Run<T> copy{lanes[0], padded(run.x, 1), padded(run.bias, 2), padded(run.parameter, 3)};
   for (int i = 0; i < kMultipliers; ++i) copy.multipliers[i] = padded(run.multipliers[i], 4 + i);
-  vectors_(*this, copy, kLanes<T>);
+  vectors_(*this, copy, kLanes<A>);
   memcpy(run.result + begin, lanes[0], count * sizeof(T));
 }
 

@@ -117,8 +117,8 @@ template <class Stored, class T>
 void run_blocks(const Context& context, const Pointwise& op) {
   const Activator<T> activator(op.activation, op.order, op.parameter_order);
   const int64_t total = op.numel();
-  const bool streams = std::is_same_v<Accumulator<Stored>, T> && op.result != op.x.data &&
-                       worth_streaming(op.result, total * sizeof(Stored));
+  const bool streams = std::is_same_v<Accumulator<Stored>, Accumulator<T>> &&
+                       op.result != op.x.data && worth_streaming(op.result, total * sizeof(Stored));
   cpu::parallel(context, ceil_div(total, kBlock), total * kCyclesPerElement, [&](auto& queue) {
     Reader<Stored, T> x, bias, parameter, multipliers[kMultipliers];
     x.open(op, op.x);
@@ -151,11 +151,22 @@ void run_blocks(const Context& context, const Pointwise& op) {
   });
 }
 
+// Whether a half type can go through its own loop, with no staged block.
+template <class Stored>
+bool runs_unstaged(const Pointwise& op) {
+  const auto is_flat = [](const Operand& each) { return !each.data || each.stride[0] == 1; };
+  return op.rank == 1 && !op.bias.data && !op.parameter.data && is_flat(op.x) &&
+         std::all_of(op.multipliers, op.multipliers + kMultipliers, is_flat) &&
+         Activator<Stored>(op.activation, op.order, op.parameter_order);
+}
+
 }  // namespace
 
 void activation::activation(const Context& context, const Pointwise& op) {
   with_float_type(op.dtype, [&](auto stored) {
     using Stored = decltype(stored);
+    if constexpr (is_half_type<Stored>)
+      if (runs_unstaged<Stored>(op)) return run_blocks<Stored, Stored>(context, op);
     if (op.order > kFusedOrder)
       run_blocks<Stored, double>(context, op);
     else
