@@ -1,6 +1,6 @@
 """Draws performance.png from the benchmark's JSON, and prints the main tables of performance.md.
 
-python docs/maintaining/chart.py ALL_THREADS.json ONE_THREAD.json
+python docs/maintaining/chart.py ALL_THREADS.json ONE_THREAD.json PDES.json
 """
 
 import json
@@ -55,25 +55,25 @@ def print_table(rows: Rows, single: Rows) -> None:
 
 
 def print_pdes(rows: Rows, single: Rows) -> None:
-    print("\n| Step | Target | Speed-up | On one thread | Others | Peak MiB, ours; stock |")
-    print("|---|--:|--:|--:|---|--:|")
+    print("\n| Step | Target | Speed-up | One thread | Free-form | Compiled | Peak MiB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name, row in rows.items():
         (case,) = row["cases"].values()
-        peers = [f"{peer} {case['ratio'] / ratio:.2f}" for peer, ratio in case["peers"].items()]
+        peers = {peer: f"{case['ratio'] / ratio:.2f}" for peer, ratio in case["peers"].items()}
         cells = [
             name.removeprefix("PDE: "),
             f"{row['target']:.3g}" if row["target"] else "",
             f"**{row['ratio']:.2f}**",
             f"{single[name]['ratio']:.2f}",
-            "; ".join(peers),
+            peers.get("free-form", ""),
+            peers.get("compiled by hand", ""),
             "; ".join(f"{peak / 2**20:.0f}" for peak in case["peak_bytes"]),
         ]
         print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
-    all_threads, one_thread = map(read, sys.argv[1:])
-    draw(all_threads)
-    pdes = {name: row for name, row in all_threads.items() if name.startswith("PDE: ")}
+    all_threads, one_thread, pdes = map(read, sys.argv[1:])
+    draw(all_threads | pdes)
     print_table({name: row for name, row in all_threads.items() if name not in pdes}, one_thread)
     print_pdes(pdes, one_thread)
