@@ -210,6 +210,28 @@ def test_dense_takes_any_leading_axes(shape):
     torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), inputs)) for y in results])
 
 
+@pytest.mark.parametrize("keeps_input", [False, True])
+@pytest.mark.parametrize("slopes", [False, True])
+@pytest.mark.parametrize("outputs, groups", [(16, 1), (64, 2), (1040, 1)])
+@pytest.mark.parametrize("plane", [(1, 1), (5, 7), (3, 600)])
+def test_whole_vectors_of_channels_have_the_unfused_bits(
+    plane, outputs, groups, slopes, keeps_input, isa
+):
+    """Such sums go straight to memory, and are activated there in runs of any length."""
+    x = random(2, 6, *plane, layout="channels_last", requires_grad=True)
+    weight, bias = random(outputs, 6 // groups, 1, 1), random(outputs)
+    layer = functools.partial(torchnnx.conv, groups=groups, algorithm="im2col")
+    slope = random(outputs)
+    activation = prelu_module(slope) if slopes else "tanh"
+    apart = functools.partial(prelu, slopes=slope) if slopes else torchnnx.tanh
+    with torch.set_grad_enabled(keeps_input):
+        results = layer(x, weight, bias, activation=activation), apart(layer(x, weight, bias))
+    assert_same_bits(*results)
+    if keeps_input:
+        cotangent = torch.randn_like(results[0])
+        assert_same_bits(*[torch.autograd.grad(y, x, cotangent)[0] for y in results])
+
+
 def test_dense_gives_a_row_the_same_bits_in_any_batch_and_on_any_thread_count():
     if backend_in_use() is not backend.cpu:
         pytest.skip("other backends multiply through torch's matmul")

@@ -24,12 +24,14 @@ class Worker {
     const Tile covered = c.covered_by(task.tile);
     if (covered.size != listed_for_) list_rows(covered.size);
     const Range channels = s.result_channels(task);
-    A* const sums = in_place_
-                        ? c.result.as<A>() + offset_of(c.result, covered.origin, channels.first)
-                        : tile_.data();
+    const int64_t offset = offset_of(c.result, covered.origin, channels.first);
+    A* const sums = in_place_ ? tile_.sums_in_place() + offset : tile_.data();
 
     s.unpadded ? multiply_unpadded(task, covered.size, sums) : multiply_staged(task, sums);
-    if (!in_place_) tile_.write(covered, channels.first, channels.count);
+    if (!in_place_)
+      tile_.write(covered, channels.first, channels.count);
+    else if (c.epilogue.activation)
+      tile_.activate_in_place(covered, channels.first, channels.count);
   }
 
  private:

@@ -1,5 +1,7 @@
 #include "cpu/convolution/result_tile.h"
 
+#include <utility>
+
 #include "cpu/convolution/stage.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -87,6 +89,27 @@ void ResultTile<A>::write(const Tile& covered, int64_t first_channel, int64_t ch
     activate(values, first_channel, channels, extent);
   }
   write_box(c.result, offset, values, box);
+}
+
+template <class A>
+A* ResultTile<A>::sums_in_place() const {
+  const bool keeps = activator_ && c.epilogue.pre_activation;
+  return static_cast<A*>(keeps ? c.epilogue.pre_activation : c.result.data);
+}
+
+template <class A>
+void ResultTile<A>::activate_in_place(const Tile& covered, int64_t first_channel,
+                                      int64_t channels) {
+  const A* parameter = parameter_ ? parameter_->data() + first_channel : nullptr;
+  const Point strides = strides_of(c.result);
+  Point size = covered.size;
+  int64_t length = channels;
+  for (int axis = kAxes; axis >= 0 && !parameter; --axis)
+    if (strides[axis] == length) length *= std::exchange(size[axis], 1);
+  runs_.clear();
+  append_offsets(runs_, offset_of(c.result, covered.origin, first_channel), size, strides);
+  for (const int64_t at : runs_)
+    (*activator_)({c.result.as<A>() + at, sums_in_place() + at, nullptr, parameter}, length);
 }
 
 template class ResultTile<float>;

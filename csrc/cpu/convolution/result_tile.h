@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "cpu/activation/activator.h"
 #include "cpu/convolution/correlation.h"
@@ -21,6 +22,11 @@ class ResultTile {
 
   void write(const Tile& covered, int64_t first_channel, int64_t channels);
 
+  // For a product that skips the tile, whose stores then overlap its arithmetic. Its sums have the
+  // result's strides, and their channels must be neighbours if there is an activation.
+  A* sums_in_place() const;
+  void activate_in_place(const Tile& covered, int64_t first_channel, int64_t channels);
+
  private:
   void interleave_phases(int64_t channels, int64_t extent);
   void activate(A* values, int64_t first_channel, int64_t channels, int64_t extent);
@@ -32,6 +38,7 @@ class ResultTile {
   const cpu::Scratch<A> sums_, interleaved_;
   std::optional<Activator<A>> activator_;
   std::optional<ChannelValues<A>> parameter_;
+  std::vector<int64_t> runs_;
 };
 
 }  // namespace torchnnx::TORCHNNX_ISA::convolution

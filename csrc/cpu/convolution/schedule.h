@@ -106,8 +106,8 @@ struct Schedule {
 
   // Whether the product can store straight into the result, for a tile of this width.
   bool writes_in_place(int64_t width) const {
-    if (size_of(c.result.dtype) != sizeof(A) || c.epilogue.activation) return false;
-
+    if (size_of(c.result.dtype) != sizeof(A)) return false;
+    if (c.epilogue.activation && (planar || depthwise)) return false;  // their rows are short
     if (!planar)
       return c.result.stride[1] == 1 && (outputs % L == 0 || (unpadded && !copies_planes));
     return c.result.stride[4] == 1 && c.plan[2].phases == 1 && chunks == 1 && width >= L;
