@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, threads
-from sampling import FULL, sample
-from stock_reference import replace_coarse_kernels
+from support.helpers import DEVICE, threads
+from support.sampling import FULL, sample
+from support.stock_reference import replace_coarse_kernels
 
 from torchnnx._kernels import backend, binaries, composed, cuda
 from torchnnx._ops.convolution import matmul

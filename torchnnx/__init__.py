@@ -1,34 +1,18 @@
 """Neural network ops on hand-written kernels, differentiable to any order."""
 
+import sys
+import types
 from typing import TYPE_CHECKING
 
 from torchnnx import functional, nn
 from torchnnx._kernels.backend import build_info
-from torchnnx._ops.jet import released as _released  # noqa: F401  (for older exported programs)
-from torchnnx._version import __version__
-from torchnnx.acceleration import accelerated
-from torchnnx.activation import FUNCTIONS as _ACTIVATIONS
-from torchnnx.activation import bias_act
-from torchnnx.call_coverage import Coverage, coverage
-from torchnnx.columns import col2im, im2col
-from torchnnx.conversion import accelerate, convert, revert
-from torchnnx.convolution import conv, conv_data_grad, conv_filter_grad, conv_transpose
-from torchnnx.diff import (
-    Laplacian,
-    LaplacianFallbackWarning,
-    batched_hessian,
-    batched_jacobian,
-    bilaplacian,
-    divergence,
-    gradient_penalty,
-    laplacian,
-    partials,
-    taylor,
-    value_and_jvp,
-    value_and_vjp,
-)
-from torchnnx.linear import dense
-from torchnnx.normalization import (
+from torchnnx._ops.activation.public import FUNCTIONS as _ACTIVATIONS
+from torchnnx._ops.activation.public import bias_act
+from torchnnx._ops.attention.public import attention
+from torchnnx._ops.columns.public import col2im, im2col
+from torchnnx._ops.convolution.dense import dense
+from torchnnx._ops.convolution.public import conv, conv_data_grad, conv_filter_grad, conv_transpose
+from torchnnx._ops.normalization.public import (
     batch_norm,
     group_norm,
     instance_norm,
@@ -37,9 +21,17 @@ from torchnnx.normalization import (
     rms_norm,
     softmax,
 )
-from torchnnx.pooling import lpnormpool, maxpool, meanpool
-from torchnnx.resampling import adaptive_meanpool, interpolate, pad
-from torchnnx.scaled_attention import attention
+from torchnnx._ops.pooling.public import lpnormpool, maxpool, meanpool
+from torchnnx._ops.resampling.public import adaptive_meanpool, interpolate, pad
+from torchnnx._routing.acceleration import AcceleratedCall, accelerated
+from torchnnx._routing.coverage import Coverage, coverage
+from torchnnx._version import __version__
+from torchnnx.diff.batched import batched_hessian, batched_jacobian
+from torchnnx.diff.engine import LaplacianFallbackWarning
+from torchnnx.diff.forward_laplacian import Laplacian, laplacian
+from torchnnx.diff.operators import bilaplacian, divergence, partials, taylor
+from torchnnx.diff.products import gradient_penalty, value_and_jvp, value_and_vjp
+from torchnnx.nn._conversion import accelerate, convert, revert
 
 __all__ = [
     "Coverage",
@@ -92,5 +84,19 @@ __all__ = [
 globals().update(_ACTIVATIONS)
 __all__ += list(_ACTIVATIONS)
 
+# Pickles name these as `torchnnx.<name>`, which outlives the file that defines them.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__
+
+# Those of releases 0.1 and 0.2 name the files of that time.
+_former = types.ModuleType("pickled names")
+vars(_former).update({name: globals()[name] for name in __all__}, AcceleratedCall=AcceleratedCall)
+for _name in (
+    *("acceleration", "activation", "call_coverage", "columns", "conversion", "convolution"),
+    *("diff.helpers", "linear", "normalization", "pooling", "resampling", "scaled_attention"),
+):
+    sys.modules[f"{__name__}.{_name}"] = _former
+
 if TYPE_CHECKING:
-    from torchnnx._signatures import *  # noqa: F403
+    from torchnnx._ops.activation._signatures import *  # noqa: F403

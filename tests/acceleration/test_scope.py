@@ -11,15 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from critic import make_images
-from helpers import random
-from mixed_model import is_accelerated, make_mixed, our_ops
+from support.critic import make_images
+from support.helpers import random
+from support.mixed_model import is_accelerated, make_mixed, our_ops
 from torch import nn
 from torch.testing import assert_close
 
 import torchnnx as nx
 from torchnnx.__main__ import main
-from torchnnx._core.internals import function_mode_count
+from torchnnx._base.internals import function_mode_count
 
 MIXED_OPS = {"conv", "conv_data_grad", "normalize", "activation", "maxpool", "attend"}
 

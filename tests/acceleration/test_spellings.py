@@ -3,16 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random
-from mixed_model import our_ops
-from op_cases import every_case
+from support.helpers import random
+from support.mixed_model import our_ops
+from support.op_cases import every_case
 from torch import Tensor
 from torch.testing import assert_close
 
 import torchnnx as nx
 from torchnnx import functional
 from torchnnx._kernels import backend
-from torchnnx._spellings import ACCELERATED
+from torchnnx._routing.table import ACCELERATED
 
 IMAGE, ROWS = (2, 4, 5, 6), (3, 4)
 UNARY = [

@@ -2,12 +2,12 @@ import math
 
 import pytest
 import torch
-from activation_accuracy import DTYPES, NEAR_ZERO, ulp, worst_errors
-from activation_reference import FORMS, nested_derivatives
-from helpers import FLOATS, backend_in_use
+from support.activation_accuracy import DTYPES, NEAR_ZERO, ulp, worst_errors
+from support.activation_reference import FORMS, nested_derivatives
+from support.helpers import FLOATS, backend_in_use
 
 import torchnnx
-from torchnnx._activation_table import ROWS
+from torchnnx._base.activation_table import ROWS
 from torchnnx._kernels import composed
 
 POINTS = 200

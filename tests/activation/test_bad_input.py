@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import backend_in_use
+from support.helpers import backend_in_use
 from torch import nn
 
 import torchnnx

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import FLOATS, LAYOUTS, assert_same_bits, check_derivatives, random, threads
+from support.helpers import FLOATS, LAYOUTS, assert_same_bits, check_derivatives, random, threads
 from torch.func import vmap
 
 from torchnnx._ops.activation.channels import channel_add, channel_broadcast, channel_sum

@@ -3,7 +3,7 @@
 import mpmath
 import pytest
 import torch
-from activation_reference import FORMS, nested_derivatives
+from support.activation_reference import FORMS, nested_derivatives
 
 import torchnnx
 from torchnnx._kernels import backend, composed

@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
-from activation_reference import FORMS, nested_derivatives, prelu, prelu_module
-from helpers import (
+from support.activation_reference import FORMS, nested_derivatives, prelu, prelu_module
+from support.helpers import (
     FLOATS,
     RecordedOps,
     assert_same_bits,

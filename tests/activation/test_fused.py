@@ -3,8 +3,8 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from activation_reference import FORMS, prelu, prelu_module
-from helpers import (
+from support.activation_reference import FORMS, prelu, prelu_module
+from support.helpers import (
     FLOATS,
     RecordedOps,
     assert_same_bits,

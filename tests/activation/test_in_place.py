@@ -1,7 +1,7 @@
 import pytest
 import torch
-from activation_reference import FORMS
-from helpers import LAYOUTS, assert_same_derivatives, check_derivatives, laid_out, random
+from support.activation_reference import FORMS
+from support.helpers import LAYOUTS, assert_same_derivatives, check_derivatives, laid_out, random
 from torch.func import jacfwd, jacrev, vmap
 from torch.utils.checkpoint import checkpoint
 

@@ -5,8 +5,8 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from activation_reference import FORMS, nested_derivatives
-from helpers import (
+from support.activation_reference import FORMS, nested_derivatives
+from support.helpers import (
     DEVICE,
     FLOATS,
     LAYOUTS,

@@ -3,11 +3,11 @@
 import functools
 import math
 
-import formulas
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
+from support import formulas
+from support.helpers import (
     assert_same_bits,
     assert_same_derivatives,
     check_derivatives,
@@ -15,7 +15,7 @@ from helpers import (
     random,
     threads,
 )
-from nestings import assert_derivatives_in_every_nesting
+from support.nestings import assert_derivatives_in_every_nesting
 from torch import func
 from torch.testing import assert_close
 

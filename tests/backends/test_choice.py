@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from critic import make_critic, make_images, scores_and_penalty
+from support.critic import make_critic, make_images, scores_and_penalty
 
 import torchnnx
 from torchnnx._kernels import backend, binaries, composed

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import precision
+from support.helpers import precision
 
 from torchnnx._kernels import settings
 

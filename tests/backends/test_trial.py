@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import RecordedOps
+from support.helpers import RecordedOps
 
 from torchnnx._kernels import backend, composed
 from torchnnx._kernels.cuda import trial

@@ -1,10 +1,10 @@
 import math
 
-import pooling_reference as reference
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
+from support import pooling_reference as reference
+from support.helpers import (
     FLOATS,
     LAYOUTS,
     assert_same_bits,
@@ -13,11 +13,11 @@ from helpers import (
     random,
     threads,
 )
-from pooling_cases import LARGE, SMALL
+from support.pooling_cases import LARGE, SMALL
 
 from torchnnx import col2im, im2col
+from torchnnx._base.window import make_window
 from torchnnx._kernels import backend
-from torchnnx._window import make_window
 
 
 def check_against_reference(x, options):

@@ -7,9 +7,9 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from critic import make_images, scores_and_penalty
-from helpers import DEVICE, RecordedOps, assert_same_bits, needs_torchscript
-from mixed_model import make_mixed, math_attention, our_ops
+from support.critic import make_images, scores_and_penalty
+from support.helpers import DEVICE, RecordedOps, assert_same_bits, needs_torchscript
+from support.mixed_model import make_mixed, math_attention, our_ops
 from torch import func, nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from op_cases import (
+from support.op_cases import (
     assert_agrees,
     every_case,
     leaves,

@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 import torch
-from critic import make_critic, make_images, scores_and_penalty
-from op_cases import CASES, pattern, patterns
-from sampling import FULL
+from support.critic import make_critic, make_images, scores_and_penalty
+from support.op_cases import CASES, pattern, patterns
+from support.sampling import FULL
 from torch import func
 from torch._dynamo import compiled_autograd
 

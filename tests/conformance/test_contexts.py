@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from helpers import DEVICE
-from op_cases import assert_agrees, every_case, leaves, pattern, scalar
+from support.helpers import DEVICE
+from support.op_cases import assert_agrees, every_case, leaves, pattern, scalar
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 

@@ -1,14 +1,14 @@
 """Every public op has a case, and every case runs on our kernels."""
 
+import inspect
 import re
 
 import torch
-from op_cases import CASES, every_case, patterns, scalar
+from support.op_cases import CASES, every_case, patterns, scalar
 
 import torchnnx
 from torchnnx._kernels.backend import runs_cpu_kernels
 
-NOT_OPS = {"build_info", "convert", "revert", "accelerate", "accelerated", "coverage", "Coverage"}
 STOCK_OP = re.compile(
     r"aten::\w*(conv|pool|im2col|col2im|elu|glu|silu|mish|tanh|sigmoid|hardswish|shrink|softplus"
     r"|threshold|clamp|mm$|_norm|softmax|attention|upsample|_pad)"
@@ -16,8 +16,8 @@ STOCK_OP = re.compile(
 
 
 def test_every_public_op_has_a_case():
-    public = {name: getattr(torchnnx, name) for name in torchnnx.__all__ if name not in NOT_OPS}
-    ops = {f for f in public.values() if callable(f) and "torchnnx.diff" not in f.__module__}
+    public = {name: getattr(torchnnx, name) for name in torchnnx.__all__}
+    ops = {f for f in public.values() if inspect.isfunction(f) and "/_ops/" in inspect.getfile(f)}
     covered = {public[case.name.partition("-")[0]] for case in CASES}
     assert {op.__name__ for op in ops - covered} == set()
 

@@ -3,8 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import critic
 import torch
+from support import critic
 
 import torchnnx
 

@@ -4,8 +4,16 @@ import itertools
 
 import pytest
 import torch
-from helpers import RecordedOps
-from op_cases import assert_agrees, every_case, leaves, pattern, patterns, restricted, scalar
+from support.helpers import RecordedOps
+from support.op_cases import (
+    assert_agrees,
+    every_case,
+    leaves,
+    pattern,
+    patterns,
+    restricted,
+    scalar,
+)
 from torch import func
 
 pytestmark = every_case

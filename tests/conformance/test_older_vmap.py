@@ -4,8 +4,8 @@ import collections
 
 import pytest
 import torch
-from helpers import random
-from op_cases import assert_agrees, every_case, pattern, scalar
+from support.helpers import random
+from support.op_cases import assert_agrees, every_case, pattern, scalar
 from torch import nn
 from torch._vmap_internals import _vmap
 from torch.autograd import grad

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from critic import make_critic, make_images, scores_and_penalty
-from helpers import RecordedOps
+from support.critic import make_critic, make_images, scores_and_penalty
+from support.helpers import RecordedOps
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint_sequential
 

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random
-from op_cases import CASES, every_case, scalar
+from support.helpers import random
+from support.op_cases import CASES, every_case, scalar
 from torch import func, nn
 from torch.autograd import grad
 from torch.testing import assert_close

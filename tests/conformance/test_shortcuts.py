@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import random
+from support.helpers import random
 from torch import nn
 from torch.autograd import grad
 from torch.autograd.graph import saved_tensors_hooks

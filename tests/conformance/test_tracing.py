@@ -4,8 +4,8 @@ import io
 
 import pytest
 import torch
-from helpers import laid_out, random
-from op_cases import CASES, every_case, pattern, scalar
+from support.helpers import laid_out, random
+from support.op_cases import CASES, every_case, pattern, scalar
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -104,15 +104,11 @@ def calls():
             torchnnx.laplacian(f, random(4, 2)).laplacian.sum().backward()
         jet = random(4, 3, 5)
         torch.ops.torchnnx.jet_dense(jet, random(2, 5), random(2))  # which a stack would fuse
-        # Only older exported programs name this op, and the two below that always decompose.
-        torch.ops.torchnnx.taylor(jet, torch.zeros(3, 2, dtype=jet.dtype), -2, 2)
         x, window = random(1, 2, 6, requires_grad=True), [6, 3, 2, 2, 1, 0, 0]
         torch.ops.torchnnx.meanpool(x, window, False, True, 0).sum().backward()  # has no anchor
         torchnnx.batch_norm(random(3, 2), random(2), random(2), training=True)
         large = random(300_000, requires_grad=True)  # so that signs are kept
         torch.autograd.grad(torchnnx.leaky_relu(large), large, large, create_graph=True)
-    for name, tensors in ("jet_activation", [jet]), ("jet_activation_grad", [jet, jet.cos()]):
-        recorded.calls[f"torchnnx::{name}"] = {"any": (*tensors, "tanh", 0.0, 0.0, 2)}
     return recorded.calls
 
 

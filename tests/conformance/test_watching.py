@@ -5,8 +5,8 @@ import copy
 
 import pytest
 import torch
-from helpers import RecordedOps, assert_same_bits, random
-from op_cases import CASES, Case, pattern
+from support.helpers import RecordedOps, assert_same_bits, random
+from support.op_cases import CASES, Case, pattern
 from torch import nn
 from torch.autograd import grad
 from torch.autograd.profiler import profile

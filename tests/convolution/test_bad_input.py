@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import random
+from support.helpers import random
 
 import torchnnx
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from convolution_reference import SMALL_LAYERS, Layer, naive_conv
-from helpers import LAYOUTS, assert_same_derivatives, check_derivatives, random
+from support.convolution_reference import SMALL_LAYERS, Layer, naive_conv
+from support.helpers import LAYOUTS, assert_same_derivatives, check_derivatives, random
 
 import torchnnx
 

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 import torch
-from convolution_reference import LARGER_LAYERS, Layer
-from helpers import assert_same_bits, starts_threads, threads
+from support.convolution_reference import LARGER_LAYERS, Layer
+from support.helpers import assert_same_bits, starts_threads, threads
 
 import torchnnx
 from torchnnx._kernels import backend

@@ -1,5 +1,5 @@
 import torch
-from helpers import assert_same_bits, random
+from support.helpers import assert_same_bits, random
 
 import torchnnx
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from convolution_reference import LARGER_LAYERS, SMALL_LAYERS, Layer
-from helpers import FLOATS, LAYOUTS, laid_out, random
+from support.convolution_reference import LARGER_LAYERS, SMALL_LAYERS, Layer
+from support.helpers import FLOATS, LAYOUTS, laid_out, random
 from torch.testing import assert_close
 
 import torchnnx

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from convolution_reference import Layer
+from support.convolution_reference import Layer
 
 
 @pytest.mark.parametrize(

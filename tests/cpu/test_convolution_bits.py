@@ -9,8 +9,8 @@ import random
 
 import pytest
 import torch
-from convolution_reference import LARGER_LAYERS, Layer
-from helpers import LAYOUTS, assert_same_bits, threads
+from support.convolution_reference import LARGER_LAYERS, Layer
+from support.helpers import LAYOUTS, assert_same_bits, threads
 
 LAYERS = [
     Layer((7, 7), (3, 3), 3, 1, batch=10),

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from convolution_reference import Layer
-from helpers import FLOATS, LAYOUTS, assert_same_bits, random, threads
+from support.convolution_reference import Layer
+from support.helpers import FLOATS, LAYOUTS, assert_same_bits, random, threads
 
 import torchnnx
 

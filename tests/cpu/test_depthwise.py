@@ -5,8 +5,8 @@ import random
 
 import pytest
 import torch
-from convolution_reference import Layer
-from helpers import FLOATS, LAYOUTS, assert_same_bits, laid_out, threads
+from support.convolution_reference import Layer
+from support.helpers import FLOATS, LAYOUTS, assert_same_bits, laid_out, threads
 
 import torchnnx
 

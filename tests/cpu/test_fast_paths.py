@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
-from convolution_reference import Layer
-from helpers import FLOATS, assert_same_bits, laid_out, threads
+from support.convolution_reference import Layer
+from support.helpers import FLOATS, assert_same_bits, laid_out, threads
 
 import torchnnx
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_same_bits, random, threads
+from support.helpers import assert_same_bits, random, threads
 from torch import nn
 from torch.autograd import grad
 from torch.testing import assert_close

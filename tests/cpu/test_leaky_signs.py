@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
+from support.helpers import (
     FLOATS,
     LAYOUTS,
     assert_same_bits,

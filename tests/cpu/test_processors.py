@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 import torch
-from convolution_reference import LARGER_LAYERS, Layer
-from helpers import LAYOUTS, assert_same_bits, threads
+from support.convolution_reference import LARGER_LAYERS, Layer
+from support.helpers import LAYOUTS, assert_same_bits, threads
 
 import torchnnx
 from torchnnx._kernels.backend import cpu

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import FLOATS, assert_same_bits, laid_out, random, threads
+from support.helpers import FLOATS, assert_same_bits, laid_out, random, threads
 from torch.autograd import grad
 
 import torchnnx

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from convolution_reference import Layer
-from cuda_helpers import PLACEMENTS, placed, small_integers
-from helpers import FLOATS, assert_same_bits, laid_out
+from support.convolution_reference import Layer
+from support.cuda_helpers import PLACEMENTS, placed, small_integers
+from support.helpers import FLOATS, assert_same_bits, laid_out
 
 import torchnnx
 

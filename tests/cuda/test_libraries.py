@@ -4,9 +4,9 @@ import collections
 
 import pytest
 import torch
-from convolution_reference import Layer
-from cuda_helpers import small_integers
-from helpers import backend_in_use, laid_out, precision, random
+from support.convolution_reference import Layer
+from support.cuda_helpers import small_integers
+from support.helpers import backend_in_use, laid_out, precision, random
 
 import torchnnx
 from torchnnx._kernels import backend

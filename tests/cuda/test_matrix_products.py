@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from convolution_reference import Layer
-from cuda_helpers import PLACEMENTS, placed, small_integers
-from helpers import backend_in_use
+from support.convolution_reference import Layer
+from support.cuda_helpers import PLACEMENTS, placed, small_integers
+from support.helpers import backend_in_use
 
 import torchnnx
+from torchnnx._base.window import Axis, window_of
 from torchnnx._kernels.cuda import convolution
 from torchnnx._kernels.cuda.matrices import Arrangement
-from torchnnx._window import Axis, window_of
 
 LAYERS = [
     Layer((9, 8), (3, 3), 4, 8, padding=1, batch=5),

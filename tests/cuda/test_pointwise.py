@@ -5,10 +5,10 @@ import math
 import mpmath
 import pytest
 import torch
-from activation_accuracy import ulp
-from activation_reference import nested_derivatives
-from cuda_helpers import PLACEMENTS, placed, small_integers
-from helpers import FLOATS, assert_same_bits, backend_in_use, random
+from support.activation_accuracy import ulp
+from support.activation_reference import nested_derivatives
+from support.cuda_helpers import PLACEMENTS, placed, small_integers
+from support.helpers import FLOATS, assert_same_bits, backend_in_use, random
 
 import torchnnx
 

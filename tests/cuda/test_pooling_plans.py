@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from cuda_helpers import PLACEMENTS, placed, small_integers
-from helpers import backend_in_use
+from support.cuda_helpers import PLACEMENTS, placed, small_integers
+from support.helpers import backend_in_use
 
+from torchnnx._base.window import make_window
 from torchnnx._kernels import composed
-from torchnnx._window import make_window
 
 # Kernel, stride, padding and dilation along the rows.
 WINDOWS = [

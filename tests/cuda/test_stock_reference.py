@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from activation_reference import nested_derivatives
-from stock_reference import FORMULAS, replace_coarse_kernels
+from support.activation_reference import nested_derivatives
+from support.stock_reference import FORMULAS, replace_coarse_kernels
 
 
 @pytest.mark.parametrize("inplace", [False, True])

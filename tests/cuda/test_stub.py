@@ -1,4 +1,4 @@
-from stubs import assert_stub_describes
+from support.stubs import assert_stub_describes
 
 from torchnnx._kernels import binaries, interface
 

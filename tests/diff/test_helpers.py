@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from helpers import check_derivatives, random
-from laplacian_reference import mlp
+from support.helpers import check_derivatives, random
+from support.laplacian_reference import mlp
 from torch import func, nn
 from torch.autograd.function import once_differentiable
 

@@ -2,17 +2,29 @@
 
 import pytest
 import torch
-from helpers import FLOATS, check_derivatives, laid_out, random
+from support.helpers import FLOATS, check_derivatives, laid_out, random
 
-from torchnnx._activation_table import ROWS, Formula
-from torchnnx._kernels import backend
+from torchnnx._base.activation_table import ROWS, Formula
+from torchnnx._kernels import backend, jet_terms
 from torchnnx._ops.activation.pointwise import at
-from torchnnx._ops.jet import programs
 from torchnnx._ops.jet.dense import jet_dense
 from torchnnx._ops.jet.elementwise import NO_FORMULA, activated, jet_function, jet_product
-from torchnnx._ops.jet.plan import plan_for, single
+from torchnnx._ops.jet.plan import laplacian_plan, plan_for, single
 
 PLAN = plan_for((single((0, 0, 1)), (((0, 0, 0, 0), 1.0), ((1, 1), -0.5))))
+
+
+def plan_text(jet, summed):
+    return laplacian_plan(len(jet) - 2, tuple(range(summed))).text
+
+
+def activation(jet, named, summed):
+    return torch.ops.torchnnx.jet_function(jet, None, *named, 0, plan_text(jet, summed))
+
+
+def activation_grad(jet, cotangent, named, summed):
+    plan = plan_text(jet, summed)
+    return torch.ops.torchnnx.jet_function_grad(jet, None, cotangent, *named, 0, plan)[0]
 
 
 def by_formula(jet, named, summed):
@@ -26,8 +38,8 @@ def compare(jet, cotangent, named, summed):
     value = by_formula(exact, named, summed)
     expected = value, *torch.autograd.grad(value, exact, cotangent.double())
     actual = (
-        torch.ops.torchnnx.jet_activation(jet, *named, summed),
-        torch.ops.torchnnx.jet_activation_grad(jet, cotangent, *named, summed),
+        activation(jet, named, summed),
+        activation_grad(jet, cotangent, named, summed),
     )
     epsilon = torch.finfo(jet.dtype).eps
     tolerance = epsilon if jet.itemsize == 2 else 64 * epsilon  # half types round once
@@ -71,9 +83,9 @@ def test_whole_packs_have_the_bits_of_single_elements(dtype):
 @pytest.mark.parametrize("summed", [1, 3])
 def test_activation_derivatives(summed):
     jet, cotangent = (random(5, 2, 2, requires_grad=True) for _ in range(2))
-    options, ops = ("tanh", 0.0, 0.0, summed), torch.ops.torchnnx
-    check_derivatives(lambda jet: ops.jet_activation(jet, *options), (jet,))
-    check_derivatives(lambda *both: ops.jet_activation_grad(*both, *options), (jet, cotangent))
+    options = ("tanh", 0.0, 0.0), summed
+    check_derivatives(lambda jet: activation(jet, *options), (jet,))
+    check_derivatives(lambda *both: activation_grad(*both, *options), (jet, cotangent))
 
 
 def with_gradients(y, *inputs, **options):
@@ -134,7 +146,7 @@ def test_dense_under_vmap(dims):
     torch.testing.assert_close(torch.vmap(jet_dense, dims)(*args), expected)
 
 
-FIRST = programs.FIRST_OPERAND
+FIRST = jet_terms.FIRST_OPERAND
 
 
 @pytest.mark.parametrize(
@@ -153,6 +165,6 @@ FIRST = programs.FIRST_OPERAND
 )
 def test_the_binary_refuses_what_does_not_fit(operand, terms, name):
     result, jet = (torch.zeros(shape, device="cpu") for shape in ((1, 8), operand))
-    program = b"".join(programs.TERM.pack(1, *term, 0) for term in terms)
+    program = b"".join(jet_terms.TERM.pack(1, *term, 0) for term in terms)
     with pytest.raises(ValueError, match="jet_program"):
         backend.cpu.jet_program([result], [jet], program, name, 0.0, 0.0)

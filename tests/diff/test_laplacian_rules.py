@@ -5,13 +5,13 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random
-from laplacian_reference import check_laplacian, mlp
-from taylor_reference import check_partials
+from support.helpers import random
+from support.laplacian_reference import check_laplacian, mlp
+from support.taylor_reference import check_partials
 from torch import nn
 
 import torchnnx
-from torchnnx._activation_table import PUBLIC_ROWS
+from torchnnx._base.activation_table import PUBLIC_ROWS
 
 POINTWISE = """
     abs acos acosh addcdiv addcmul arccos arcsin arctan arctan2 asin asinh atan atan2 atanh clamp

@@ -6,9 +6,9 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import RecordedOps, assert_same_bits, check_derivatives, random, threads
-from laplacian_reference import mlp, nested_laplacian, with_gradients
-from taylor_reference import check_partials, nested_partials
+from support.helpers import RecordedOps, assert_same_bits, check_derivatives, random, threads
+from support.laplacian_reference import mlp, nested_laplacian, with_gradients
+from support.taylor_reference import check_partials, nested_partials
 from torch import func, nn
 from torch.testing import assert_close
 

@@ -1,11 +1,11 @@
 """The helpers are right through stock layers whose own higher derivatives are wrong or missing."""
 
-import formulas
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import RecordedOps, random
-from laplacian_reference import check_laplacian
+from support import formulas
+from support.helpers import RecordedOps, random
+from support.laplacian_reference import check_laplacian
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

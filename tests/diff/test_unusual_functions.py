@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random
-from laplacian_reference import check_laplacian
+from support.helpers import random
+from support.laplacian_reference import check_laplacian
 from torch.testing import assert_close
 
 import torchnnx as nx

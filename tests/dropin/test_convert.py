@@ -6,8 +6,8 @@ import warnings
 
 import pytest
 import torch
-from critic import make_critic, make_images, train
-from helpers import RecordedOps, random
+from support.critic import make_critic, make_images, train
+from support.helpers import RecordedOps, random
 from torch import func, nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, RecordedOps, random
+from support.helpers import DEVICE, RecordedOps, random
 from torch.testing import assert_close
 
 import torchnnx

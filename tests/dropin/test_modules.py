@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import RecordedOps, needs_torchscript, random
+from support.helpers import RecordedOps, needs_torchscript, random
 from torch.testing import assert_close
 
 import torchnnx

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same_bits
+from support.helpers import DEVICE, assert_same_bits
 from torch import nn
 
 import torchnnx

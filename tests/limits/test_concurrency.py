@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from direct_calls import CALLS, arguments
-from helpers import assert_same_bits, threads
+from support.direct_calls import CALLS, arguments
+from support.helpers import assert_same_bits, threads
+from support.worker_data import Gradients
 from torch.utils.data import DataLoader
-from worker_data import Gradients
 
 from torchnnx._kernels import backend
 

@@ -8,9 +8,12 @@ import mmap
 
 import pytest
 import torch
-from helpers import assert_same_bits
+from support.helpers import assert_same_bits
 
 import torchnnx as nx
+from torchnnx._base.activation_table import Formula
+from torchnnx._ops.jet.elementwise import activated
+from torchnnx._ops.jet.plan import laplacian_plan
 
 pytestmark = [pytest.mark.huge, pytest.mark.usefixtures("cpu_kernels")]
 
@@ -100,7 +103,7 @@ def test_maxpool_indices(rows):
 def test_the_laplacians_activation(rows):
     jet = rows.view(3, -1)  # a value, a gradient and a Laplacian: the last holds the numbers
     whole, end = (
-        torch.ops.torchnnx.jet_activation(part, "tanh", 0.0, 0.0, 1)
+        activated(part, Formula("tanh"), laplacian_plan(1, (0,)).text)
         for part in (jet, jet[:, -END * ROW :])
     )
     assert_ends_as(whole.view(-1), end[-1], 0)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from convolution_reference import Layer
-from helpers import laid_out, threads
+from support.convolution_reference import Layer
+from support.helpers import laid_out, threads
 
 import torchnnx as nx
 

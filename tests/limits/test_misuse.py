@@ -9,8 +9,8 @@ import random
 
 import pytest
 import torch
-from direct_calls import CALLS, WEIGHT, WINDOW, X, Y, arguments, make
-from helpers import FLOATS
+from support.direct_calls import CALLS, WEIGHT, WINDOW, X, Y, arguments, make
+from support.helpers import FLOATS
 
 from torchnnx._kernels import backend, composed
 

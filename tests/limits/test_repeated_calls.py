@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_bits, needs_torchscript
+from support.helpers import assert_same_bits, needs_torchscript
 from torch.testing import assert_close
 
 import torchnnx

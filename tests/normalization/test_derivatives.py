@@ -1,10 +1,10 @@
 """Against the formulas in float64. tests/conformance has every nesting of modes to order 3."""
 
-import formulas
 import pytest
 import torch
-from helpers import assert_same_derivatives, check_derivatives, laid_out, random
-from nestings import assert_derivatives_in_every_nesting
+from support import formulas
+from support.helpers import assert_same_derivatives, check_derivatives, laid_out, random
+from support.nestings import assert_derivatives_in_every_nesting
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 

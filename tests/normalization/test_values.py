@@ -2,11 +2,11 @@
 
 import math
 
-import formulas
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import FLOATS, assert_same_bits, derivatives, random, threads
+from support import formulas
+from support.helpers import FLOATS, assert_same_bits, derivatives, random, threads
 from torch import func
 from torch.testing import assert_close
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stubs import assert_stub_describes
+from support.stubs import assert_stub_describes
 
 import torchnnx
 from torchnnx._kernels import backend, binaries, interface

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import torchnnx
-from torchnnx import activation
+from torchnnx._ops.activation import public as activation
 from torchnnx.functional._activation import FUNCTIONS
 from torchnnx.nn._activation import MODULES
 
@@ -18,7 +18,7 @@ def parameters(function):
 
 @pytest.mark.parametrize(
     ("package", "made"),
-    [(torchnnx, activation.FUNCTIONS), (torchnnx.functional, FUNCTIONS), (torchnnx.nn, MODULES)],
+    [(activation, activation.FUNCTIONS), (torchnnx.functional, FUNCTIONS), (torchnnx.nn, MODULES)],
     ids=["torchnnx", "functional", "nn"],
 )
 def test_the_stub_has_every_name_with_its_real_signature(package, made):

@@ -1,14 +1,14 @@
 import math
 
 import numpy as np
-import pooling_reference as reference
 import pytest
 import torch
-from helpers import LAYOUTS, assert_same_bits, laid_out, random
+from support import pooling_reference as reference
+from support.helpers import LAYOUTS, assert_same_bits, laid_out, random
 
 from torchnnx import lpnormpool, maxpool, meanpool
+from torchnnx._base.window import make_window, window_of
 from torchnnx._kernels import backend, composed
-from torchnnx._window import make_window, window_of
 
 ops = torch.ops.torchnnx
 FUNCTIONS = {

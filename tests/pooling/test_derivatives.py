@@ -1,9 +1,9 @@
 import math
 
-import pooling_reference as reference
 import pytest
 import torch
-from helpers import (
+from support import pooling_reference as reference
+from support.helpers import (
     LAYOUTS,
     RecordedOps,
     assert_same_derivatives,
@@ -11,7 +11,7 @@ from helpers import (
     derivatives,
     random,
 )
-from pooling_cases import SMALL
+from support.pooling_cases import SMALL
 
 import torchnnx
 

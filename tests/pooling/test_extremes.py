@@ -2,10 +2,10 @@
 
 import math
 
-import pooling_reference as reference
 import pytest
 import torch
-from helpers import LAYOUTS, assert_same_bits, assert_same_derivatives, random, threads
+from support import pooling_reference as reference
+from support.helpers import LAYOUTS, assert_same_bits, assert_same_derivatives, random, threads
 
 import torchnnx
 

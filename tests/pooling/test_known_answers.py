@@ -3,7 +3,7 @@ import math
 import mpmath
 import pytest
 import torch
-from helpers import FLOATS, assert_same_bits, derivatives
+from support.helpers import FLOATS, assert_same_bits, derivatives
 
 from torchnnx import lpnormpool, maxpool, meanpool
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import LAYOUTS, assert_same_bits, laid_out, random, threads
+from support.helpers import LAYOUTS, assert_same_bits, laid_out, random, threads
 
 from torchnnx import lpnormpool, maxpool, meanpool
 from torchnnx._ops.pooling.maximum import MaxPool

@@ -1,11 +1,11 @@
 import math
 
-import pooling_reference as reference
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import FLOATS, LAYOUTS, assert_same_bits, laid_out, random
-from pooling_cases import LARGE, MANY_TAPS, SMALL
+from support import pooling_reference as reference
+from support.helpers import FLOATS, LAYOUTS, assert_same_bits, laid_out, random
+from support.pooling_cases import LARGE, MANY_TAPS, SMALL
 
 from torchnnx import lpnormpool, maxpool, meanpool
 

@@ -1,9 +1,9 @@
 import math
 
 import torch
-from activation_reference import FORMS, prelu, prelu_module
 from hypothesis import strategies as st
-from strategies import (
+from support.activation_reference import FORMS, prelu, prelu_module
+from support.strategies import (
     assert_adjoint,
     assert_reproducible,
     assert_rounded,

@@ -1,9 +1,9 @@
 import math
 
 import torch
-from convolution_reference import Layer
 from hypothesis import strategies as st
-from strategies import (
+from support.convolution_reference import Layer
+from support.strategies import (
     PADDINGS,
     assert_adjoint,
     assert_reproducible,

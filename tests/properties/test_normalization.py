@@ -1,7 +1,7 @@
-import formulas
 import torch
 from hypothesis import strategies as st
-from strategies import (
+from support import formulas
+from support.strategies import (
     assert_reproducible,
     batches,
     between,

@@ -1,9 +1,9 @@
 import math
 
-import pooling_reference as reference
 import torch
 from hypothesis import strategies as st
-from strategies import (
+from support import pooling_reference as reference
+from support.strategies import (
     assert_adjoint,
     assert_reproducible,
     assert_rounded,

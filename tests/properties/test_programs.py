@@ -1,7 +1,7 @@
 """Whole programs behave on our ops as on stock's, to order 3."""
 
 import pytest
-from programs import compare
+from support.programs import compare
 
 PARTS = 4
 

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
-from strategies import (
+from support.strategies import (
     assert_adjoint,
     assert_reproducible,
     assert_rounded,

@@ -11,9 +11,9 @@ import sys
 import zipfile
 from pathlib import Path
 
-import release_specimens as specimens
 import torch
-from direct_calls import CALLS
+from support import release_specimens as specimens
+from support.direct_calls import CALLS
 
 import torchnnx
 

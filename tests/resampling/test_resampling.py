@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import FLOATS, assert_same_bits, check_derivatives, random, threads
+from support.helpers import FLOATS, assert_same_bits, check_derivatives, random, threads
 from torch.testing import assert_close
 
 import torchnnx as nx

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_same_bits, threads
+from support.helpers import assert_same_bits, threads
 
 import torchnnx as nx
 from torchnnx.bench import networks

@@ -10,8 +10,8 @@ import opacus
 import peft
 import pytest
 import torch
-from helpers import needs_torchscript
-from mixed_model import our_ops
+from support.helpers import needs_torchscript
+from support.mixed_model import our_ops
 from torch import nn
 from torch.testing import assert_close
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from torchnnx._core import dispatcher, internals, nodes
+from torchnnx._base import internals
+from torchnnx._base.internals import autocast_enabled, hooks_saved_tensors
+from torchnnx._core import dispatcher, nodes
 from torchnnx._core.gate import DISPATCH, RECORD, RUN, make_gate, observed, way, with_casts
-from torchnnx._core.internals import autocast_enabled, hooks_saved_tensors
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Op, Result
 from torchnnx._core.redirection import has_redirection, without_redirection

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from torchnnx._core import internals, nodes, vmap
+from torchnnx._base import internals
+from torchnnx._core import nodes, vmap
 from torchnnx._core.gate import DISPATCH, RECORD, way, with_casts
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Op

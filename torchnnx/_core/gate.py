@@ -11,9 +11,9 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from torchnnx._core import internals
+from torchnnx._base import internals
+from torchnnx._base.dtypes import as_under_autocast
 from torchnnx._core.redirection import modes_leave_our_ops_alone
-from torchnnx._dtypes import as_under_autocast
 from torchnnx._kernels.backend import cpu
 
 T = TypeVar("T")

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from torchnnx._core import internals, pruning
-from torchnnx._core.internals import autocast_enabled, hooks_saved_tensors
+from torchnnx._base import internals
+from torchnnx._base.internals import autocast_enabled, hooks_saved_tensors
+from torchnnx._core import pruning
 from torchnnx._core.op import Gradients, Op
 
 

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchnnx._core import internals
-from torchnnx._core.internals import write_count
+from torchnnx._base import internals
+from torchnnx._base.internals import write_count
 from torchnnx._kernels.backend import backend_for
 
 Edge = tuple[Any, int]  # a graph node, and which of its outputs

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from torchnnx._core import internals
-from torchnnx._core.internals import (
+from torchnnx._base import internals
+from torchnnx._base.internals import (
     forward_grad_enabled,
     function_mode_at,
     function_mode_count,

@@ -10,8 +10,8 @@ from typing import Annotated, Any, TypeAlias
 
 from torch import Tensor
 
-from torchnnx._remembered import remembered
-from torchnnx._window import Window, window_of_numbers
+from torchnnx._base.window import Window, window_of_numbers
+from torchnnx._core.remembered import remembered
 
 Size: TypeAlias = Annotated[int, "symbolic under torch.compile"]
 TensorList: TypeAlias = Sequence[Tensor | None]

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnnx._core import internals
+from torchnnx._base import internals
 from torchnnx._core.batching import for_each
 from torchnnx._core.schema import Schema
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from torchnnx._window import Window
+from torchnnx._base.window import Window
 
 
 class Kernels(Protocol):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchnnx._core import internals
+from torchnnx._base import internals
 
 T = TypeVar("T")
 

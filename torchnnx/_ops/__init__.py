@@ -1,1 +1,1 @@
-"""The ops, a family to a folder: their declarations, and their kernels composed of torch's."""
+"""The ops, a family to a folder: its public functions and its declarations."""

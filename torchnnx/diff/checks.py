@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from torchnnx._checks import check_companion, check_tensor, describe
+from torchnnx._base.checks import check_companion, check_tensor, describe
 
 Points: TypeAlias = Tensor | Sequence[Tensor]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchnnx._core import internals
+from torchnnx._base import internals
 from torchnnx._ops.jet.plan import Plan
 from torchnnx.diff.checks import checked_output
 from torchnnx.diff.environment import called

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._core.redirection import redirected
-from torchnnx._spellings import CORRECTED
+from torchnnx._routing.table import CORRECTED
 
 
 class _Uncompiled:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._core.internals import write_count
+from torchnnx._base.internals import write_count
 from torchnnx.diff.jet import Jet, NoRule, channels_of, require
 from torchnnx.diff.recovery import recovered
 from torchnnx.diff.rules import RULES, Call

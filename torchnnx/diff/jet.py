@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import Formula
-from torchnnx._core.internals import PLAIN_TYPES
+from torchnnx._base.activation_table import Formula
+from torchnnx._base.internals import PLAIN_TYPES
 from torchnnx._ops.jet.plan import Plan
 from torchnnx._ops.jet.stack import Formulas, jet_stack
 

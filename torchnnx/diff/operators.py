@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._checks import integer
+from torchnnx._base.checks import integer
 from torchnnx._core.kinds import total
 from torchnnx._ops.jet.plan import VALUE, Operator, Plan, single
 from torchnnx.diff import nested, terms

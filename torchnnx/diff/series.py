@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._core.kinds import total
-from torchnnx._ops.activation.formulas import gaussian
+from torchnnx._kernels.composed.activation_formulas import gaussian
 
 _SINC_TERMS = 16  # of each series, and one more for each order
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchnnx._activation_spec import FUSIBLE_MODULES, fusible_spec
-from torchnnx._core.internals import autocast_enabled, has_hooks
+from torchnnx._base.internals import autocast_enabled, has_hooks
+from torchnnx._ops.activation.spec import FUSIBLE_MODULES, fusible_spec
 from torchnnx.diff.jet import Jet, is_ordinary
 from torchnnx.diff.rules.activations import activate
 from torchnnx.diff.rules.products import linear

@@ -17,11 +17,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, resolve_name
 
 import torchnnx
-from torchnnx._activation_table import PUBLIC_ROWS
-from torchnnx._core.internals import hooks_saved_tensors, transform_level, write_count
+from torchnnx._base.activation_table import PUBLIC_ROWS
+from torchnnx._base.internals import hooks_saved_tensors, transform_level, write_count
 from torchnnx._core.pruning import Edge
 from torchnnx._core.redirection import OBSERVING, Declined, Redirection, Table
-from torchnnx._spellings import ACCELERATED, CORRECTED
+from torchnnx._routing.table import ACCELERATED, CORRECTED
 from torchnnx.diff import graph
 from torchnnx.diff.jet import is_ordinary
 from torchnnx.diff.rules import IN_PLACE, RULES

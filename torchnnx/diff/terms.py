@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from torchnnx._checks import describe, integer, is_integer
+from torchnnx._base.checks import describe, integer, is_integer
 from torchnnx._ops.jet.plan import Operator, Partial, Plan, plan_for
 
 MOST_CHANNELS, HIGHEST_ORDER = 4096, 64

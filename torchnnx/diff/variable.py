@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchnnx._core.internals import (
+from torchnnx._base.internals import (
     cotangent_elements,
     hidden_from_dynamo,
     in_dual_level,

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnnx import activation as ours
-from torchnnx._activation_table import PUBLIC_ROWS, Row
-from torchnnx._checks import check_tensor
+from torchnnx._base.activation_table import PUBLIC_ROWS, Row
+from torchnnx._base.checks import check_tensor
+from torchnnx._base.dtypes import in_float32_under_autocast
 from torchnnx._core.redirection import Ready, Route
-from torchnnx._dtypes import in_float32_under_autocast
+from torchnnx._ops.activation import public as ours
 from torchnnx.functional._stand_in import in_autocast_dtype, stand_in
 
 

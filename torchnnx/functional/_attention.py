@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnnx._base.dtypes import FLOATS
 from torchnnx._core.redirection import Ready
-from torchnnx._dtypes import FLOATS
+from torchnnx._ops.attention.public import attention, checked_attention
 from torchnnx.functional._convolution import linear
 from torchnnx.functional._normalization import softmax
 from torchnnx.functional._stand_in import borrowed, stand_in, typed_as
-from torchnnx.scaled_attention import attention, checked_attention
 
 _WITH_MASKS = (*FLOATS, torch.bool)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnnx import convolution as ours
+from torchnnx._base.window import Padding, Sizes
 from torchnnx._core.redirection import Ready
-from torchnnx._window import Padding, Sizes
+from torchnnx._ops.convolution import public as ours
+from torchnnx._ops.convolution.dense import check_dense, dense
 from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in, typed_as
-from torchnnx.linear import check_dense, dense
 
 
 def _conv(rank: int, algorithm: str) -> Callable[..., Tensor]:

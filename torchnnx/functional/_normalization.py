@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnnx import normalization
+from torchnnx._base.dtypes import FLOATS
 from torchnnx._core.redirection import Ready
-from torchnnx._dtypes import FLOATS
+from torchnnx._ops.normalization import public as normalization
 from torchnnx.functional._stand_in import stand_in, typed_as
 
 

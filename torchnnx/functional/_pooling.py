@@ -6,17 +6,17 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnnx._base.dtypes import in_float32_under_autocast
+from torchnnx._base.window import Padding, Sizes, per_axis
 from torchnnx._core.redirection import Ready
-from torchnnx._dtypes import in_float32_under_autocast
-from torchnnx._window import Padding, Sizes, per_axis
-from torchnnx.columns import col2im, col2im_window, im2col, im2col_window
+from torchnnx._ops.columns.public import col2im, col2im_window, im2col, im2col_window
+from torchnnx._ops.pooling.public import ORDERED, checked_count, checked_pooling, maxpool, meanpool
 from torchnnx.functional._stand_in import (
     check_rank,
     per_axis_or_one,
     stand_in,
     typed_as,
 )
-from torchnnx.pooling import ORDERED, checked_count, checked_pooling, maxpool, meanpool
 
 
 def _sizes(function: str, name: str, value: Any, rank: int) -> tuple[int, ...]:

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnnx._checks import check_tensor
+from torchnnx._base.checks import check_tensor
+from torchnnx._base.results import reshaped
 from torchnnx._core.redirection import Declined, Ready
+from torchnnx._core.remembered import remembered
 from torchnnx._ops.convolution.bilinear import conv_data_grad
+from torchnnx._ops.convolution.dense import as_rows, check_dense, dense
 from torchnnx._ops.convolution.layer import DENSE
-from torchnnx._remembered import remembered
-from torchnnx._results import reshaped
-from torchnnx.convolution import checked_conv, conv
-from torchnnx.linear import as_rows, check_dense, dense
+from torchnnx._ops.convolution.public import checked_conv, conv
 
 
 @remembered(tensors=3)

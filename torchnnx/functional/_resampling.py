@@ -6,9 +6,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnnx import resampling
-from torchnnx._checks import sequence_length
+from torchnnx._base.checks import sequence_length
 from torchnnx._core.redirection import Ready
+from torchnnx._ops.resampling import public as resampling
 from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in, typed_as
 
 

@@ -12,9 +12,9 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from torchnnx._core.internals import PLAIN_TYPES, redefines_ops
+from torchnnx._base.dtypes import FLOATS, as_under_autocast
+from torchnnx._base.internals import PLAIN_TYPES, redefines_ops
 from torchnnx._core.redirection import Declined, Ready, Route, has_redirection, without_redirection
-from torchnnx._dtypes import FLOATS, as_under_autocast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = ParamSpec("Arguments")

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchnnx._activation_spec import FUSIBLE_MODULES
-from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Row
+from torchnnx._base.activation_table import PUBLIC_ROWS, ROWS, Row
+from torchnnx._ops.activation.spec import FUSIBLE_MODULES
 from torchnnx.functional._activation import FUNCTIONS, options, signature
 from torchnnx.nn._drop_in import DropIn
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnnx import functional
-from torchnnx._checks import choice
+from torchnnx._base.checks import choice
 from torchnnx.functional._convolution import CONV, CONV_TRANSPOSE
 from torchnnx.nn._drop_in import as_stock_method
 

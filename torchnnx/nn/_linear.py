@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from torchnnx import functional
-from torchnnx.activation import Activation, check_activation
+from torchnnx._ops.activation.public import Activation, check_activation
+from torchnnx._ops.convolution.dense import dense
 from torchnnx.functional._stand_in import has_kernels
-from torchnnx.linear import dense
 from torchnnx.nn._drop_in import DropIn
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnnx._dtypes import accumulator
+from torchnnx._base.dtypes import accumulator
+from torchnnx._base.window import Window, pointwise_window
 from torchnnx._kernels.cuda.matrices import Arrangement, multiply
 from torchnnx._kernels.cuda.parts import Part, parts, take
 from torchnnx._kernels.interface import CudaKernels
-from torchnnx._window import Window, pointwise_window
 
 # For one part's columns and products. Upcast half-type operands add half as much again.
 SCRATCH_BYTES = 128 * 2**20

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchnnx._window import Axis, Window, window_of
+from torchnnx._base.window import Axis, Window, window_of
 
 Index = tuple[slice, ...]
 Cut = tuple[slice, slice, Axis]  # of one axis: the inputs, the outputs, and the axis between them

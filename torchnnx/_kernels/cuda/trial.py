@@ -5,23 +5,15 @@ The data are small integers, so every sum is exact in any order, TF32 included.
 
 import math
 from collections.abc import Callable, Iterator
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from torchnnx._core import internals
+from torchnnx._base import internals
+from torchnnx._base.window import Axis, window_of
+from torchnnx._kernels import composed
 from torchnnx._kernels.interface import Kernels
-from torchnnx._ops.activation import composed as activation
-from torchnnx._ops.columns import composed as columns
-from torchnnx._ops.convolution import composed as convolution
-from torchnnx._ops.jet import composed as jet
-from torchnnx._ops.jet import programs
-from torchnnx._ops.jet.plan import laplacian_plan
-from torchnnx._ops.normalization import composed as normalization
-from torchnnx._ops.pooling import composed as pooling
-from torchnnx._ops.resampling import composed as resampling
-from torchnnx._window import Axis, window_of
+from torchnnx._kernels.jet_terms import BOTH, FIRST_DERIVATIVE, FIRST_OPERAND, ONE, TERM
 
 Make = Callable[..., Tensor]  # a new tensor of this shape
 Case = Callable[[Kernels, Make], Iterator[Tensor]]
@@ -58,10 +50,13 @@ def _convolution(kernels: Kernels, make: Make) -> Iterator[Tensor]:
 
 
 def _jet(kernels: Kernels, make: Make) -> Iterator[Tensor]:
-    plan, (x, result, gradient) = laplacian_plan(2, (0, 1)).text, [make(4, 5, 8) for _ in range(3)]
-    kernels.jet_program([result], [x], programs.activation(plan), *_LEAKY)
-    kernels.jet_program([gradient], [x, result], programs.activation_gradient(plan), *_LEAKY)
-    yield from (result, gradient)
+    """The product of two channels and the activation's slope, by way of a temporary."""
+    a, b, first, second, temporary = range(FIRST_OPERAND, FIRST_OPERAND + 5)
+    terms = [(2, a, b, temporary), (1, FIRST_DERIVATIVE, ONE, first), (1, a, a, -1)]
+    terms.append((1, FIRST_DERIVATIVE + 1, temporary, second))
+    program = b"".join(TERM.pack(*term, BOTH) for term in terms)
+    kernels.jet_program([result := make(2, 5, 8)], [make(2, 5, 8)], program, *_LEAKY)
+    yield result
 
 
 def _normalization(kernels: Kernels, make: Make) -> Iterator[Tensor]:
@@ -93,22 +88,20 @@ def _pooling(kernels: Kernels, make: Make) -> Iterator[Tensor]:
     yield from (y, dx, means)
 
 
-# Each family's case, and the module that composes it from torch's ops.
-FAMILIES: dict[str, tuple[Case, ModuleType]] = {
-    "activation": (_activation, activation),
-    "columns": (_columns, columns),
-    "convolution": (_convolution, convolution),
-    "jet": (_jet, jet),
-    "normalization": (_normalization, normalization),
-    "pooling": (_pooling, pooling),
-    "resampling": (_resampling, resampling),
+FAMILIES: dict[str, Case] = {
+    "activation": _activation,
+    "columns": _columns,
+    "convolution": _convolution,
+    "jet": _jet,
+    "normalization": _normalization,
+    "pooling": _pooling,
+    "resampling": _resampling,
 }
 
 
 def composed_functions(family: str) -> dict[str, Callable[..., None]]:
-    module = FAMILIES[family][1]
-    listed = {name: f for name, f in vars(module).items() if name in vars(Kernels)}
-    return {n: f for n, f in listed.items() if getattr(f, "__module__", "") == module.__name__}
+    listed = {name: getattr(composed, name) for name in vars(Kernels) if name[0] != "_"}
+    return {name: f for name, f in listed.items() if f.__module__.endswith(f".{family}")}
 
 
 def _results(case: Case, kernels: Kernels, device: torch.device | str) -> Tensor:
@@ -127,7 +120,7 @@ def faults(kernels: Kernels, device: torch.device, reference: Kernels) -> dict[s
     """What went wrong, for each family that cannot be trusted on this device."""
     found = {}
     with internals.without_autocast():
-        for family, (case, _) in FAMILIES.items():
+        for family, case in FAMILIES.items():
             expected = _results(case, reference, "cpu")
             try:
                 if not torch.equal(_results(case, kernels, device), expected):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._base.layout import along, elementwise_result, is_dense
 from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Linear
 from torchnnx._core.op import Gradients, Op
 from torchnnx._core.schema import Size
 from torchnnx._kernels.backend import backend_for
-from torchnnx._layout import along, elementwise_result, is_dense
 
 
 class ChannelSum(Linear, name="channel_sum"):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import ROWS, Formula, Spec
+from torchnnx._base.activation_table import ROWS, Formula, Spec
+from torchnnx._base.layout import MAX_STRIDED_RANK, elementwise_result
 from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.declare import declare, in_place
 from torchnnx._core.kinds import Symmetric
@@ -15,7 +16,6 @@ from torchnnx._core.op import Gradients
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 from torchnnx._kernels import composed
 from torchnnx._kernels.backend import backend_for
-from torchnnx._layout import MAX_STRIDED_RANK, elementwise_result
 from torchnnx._ops.activation.channels import channel_sum, shifted, spread, sum_like
 
 _MAX_ORDER = 16  # as in csrc/core/activation.h

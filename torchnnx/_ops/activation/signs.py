@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import Formula
+from torchnnx._base.activation_table import Formula
+from torchnnx._base.layout import is_dense
 from torchnnx._core.declare import declare, without_residual
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Gradients
 from torchnnx._core.pruning import send_zeros, zeros_can_be_skipped
 from torchnnx._kernels import backend
-from torchnnx._layout import is_dense
 from torchnnx._ops.activation.pointwise import at
 
 _BLOCK = 512  # elements, as in csrc/core/activation.h

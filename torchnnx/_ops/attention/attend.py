@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._base.dtypes import accumulator
 from torchnnx._core.batching import mapped_first
 from torchnnx._core.declare import declare
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
-from torchnnx._dtypes import accumulator
 from torchnnx._kernels import backend, composed
 from torchnnx._ops.attention import blocks, vendor
 from torchnnx._ops.attention.blocks import Weighting

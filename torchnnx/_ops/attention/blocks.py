@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnnx._ops.by_autograd import Row, by_autograd
+from torchnnx._kernels.composed.by_autograd import Row, by_autograd
 from torchnnx._ops.convolution.bilinear import conv, conv_data_grad
 from torchnnx._ops.convolution.layer import DENSE
 from torchnnx._ops.normalization.grouping import Grouping

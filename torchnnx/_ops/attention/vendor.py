@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from torchnnx._core.internals import attention_backend
+from torchnnx._base.internals import attention_backend
+from torchnnx._kernels.composed.by_autograd import Row, by_autograd
 from torchnnx._ops.attention.blocks import Weighting
-from torchnnx._ops.by_autograd import Row, by_autograd
 
 
 def _arguments(weighting: Weighting, point: Sequence[Any]) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import math
 
 from torch import Tensor
 
+from torchnnx._base.window import Window
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Linear
 from torchnnx._kernels.backend import backend_for
-from torchnnx._window import Window
 
 
 class Im2Col(Linear, name="im2col"):

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import Formula, Spec
+from torchnnx._base.activation_table import Formula, Spec
+from torchnnx._base.layout import is_dense
 from torchnnx._core.declare import declare
 from torchnnx._core.gate import RUN, observed, way
 from torchnnx._core.kinds import total
 from torchnnx._core.op import Gradients, Op, Result
 from torchnnx._kernels.backend import backend_for, cpu, runs_cpu_kernels
-from torchnnx._layout import is_dense
 from torchnnx._ops.activation.channels import sum_like
 from torchnnx._ops.activation.pointwise import Activation, at
 from torchnnx._ops.convolution.bilinear import Conv, batch_filtering

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from torchnnx._base.layout import empty
 from torchnnx._core.batching import fold, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Bilinear
 from torchnnx._core.op import Gradients
 from torchnnx._kernels.backend import backend_for
-from torchnnx._layout import empty
 from torchnnx._ops.activation.channels import channel_sum
 from torchnnx._ops.convolution.layer import Layer
 from torchnnx._ops.convolution.libraries import library_for

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchnnx._activation_table import Spec
+from torchnnx._base.activation_table import Spec
 from torchnnx._core.gate import RUN, way
 from torchnnx._ops.convolution.activated import conv_act, conv_act_output
 from torchnnx._ops.convolution.bilinear import conv

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from torchnnx._base.window import Window
 from torchnnx._core.schema import Size
-from torchnnx._window import Window
 
 
 class Layer(NamedTuple):

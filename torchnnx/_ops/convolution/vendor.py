@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchnnx._core import internals
+from torchnnx._base import internals
+from torchnnx._base.layout import along, memory_format
 from torchnnx._kernels.backend import runs_cpu_kernels
 from torchnnx._kernels.settings import convolves_in_tf32, with_repeatable_cudnn
-from torchnnx._layout import along, memory_format
 from torchnnx._ops.convolution.layer import Layer
 
 convolution = internals.convolution

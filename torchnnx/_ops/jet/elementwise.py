@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import Formula
+from torchnnx._base.activation_table import Formula
 from torchnnx._core.batching import mapped_first
 from torchnnx._core.declare import declare
 from torchnnx._core.kinds import Bilinear, Fused, total
 from torchnnx._core.op import Gradients, Op
 from torchnnx._kernels.backend import backend_for
+from torchnnx._kernels.jet_terms import DERIVATIVES
 from torchnnx._ops.activation.pointwise import at
 from torchnnx._ops.jet import programs
 from torchnnx._ops.jet.plan import plan_of
@@ -204,7 +205,7 @@ jet_function_grad = declare(JetFunctionGrad)
 
 def fuses(plan: str, order: int) -> bool:
     """Whether the kernel has the derivatives for a jet of an activation's derivative."""
-    return order + plan_of(plan).order < programs.DERIVATIVES
+    return order + plan_of(plan).order < DERIVATIVES
 
 
 def activated(jet: Tensor, formula: Formula, plan: str, order: int = 0) -> Tensor:

@@ -9,16 +9,20 @@ else. A zero slope does not absorb an infinite derivative, since their limit cou
 
 import collections
 import functools
-import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from torchnnx._kernels.jet_terms import (
+    BOTH,
+    DERIVATIVES,
+    FIRST_DERIVATIVE,
+    FIRST_OPERAND,
+    LEFT,
+    ONE,
+    RIGHT,
+    TERM,
+)
 from torchnnx._ops.jet.plan import Plan, plan_of
-
-DERIVATIVES = 6  # of an activation, that a program can read
-ONE, FIRST_DERIVATIVE, FIRST_OPERAND = 0, 1, 1 + DERIVATIVES
-TERM = struct.Struct("=d4i")  # the weight, the two rows, the target, and which factors absorb
-LEFT, RIGHT, BOTH = 1, 2, 3
 
 Rows: TypeAlias = Sequence[int]
 Powers: TypeAlias = list[dict[int, int]]  # from the first on: the row of each channel that it has

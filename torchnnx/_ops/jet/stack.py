@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import Formula
+from torchnnx._base.activation_table import Formula
+from torchnnx._base.internals import autocast_enabled
 from torchnnx._core import pruning
 from torchnnx._core.declare import declare, without_residual
-from torchnnx._core.internals import autocast_enabled
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Gradients
 from torchnnx._core.schema import TensorList

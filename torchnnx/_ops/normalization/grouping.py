@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchnnx._core.batching import fold, mapped_first
 from torchnnx._core.schema import Size
-from torchnnx._ops.normalization.composed import SOFTMAXES, STATISTICS
+from torchnnx._kernels.composed.normalization import SOFTMAXES, STATISTICS
 
 
 class Grouping(NamedTuple):

@@ -5,18 +5,18 @@ from typing import Any
 
 from torch import Tensor
 
+from torchnnx._base.dtypes import accumulator
+from torchnnx._base.layout import empty
 from torchnnx._core.batching import fold, mapped_first
 from torchnnx._core.declare import declare, without_residual
 from torchnnx._core.op import Gradients
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
-from torchnnx._dtypes import accumulator
 from torchnnx._kernels.backend import backend_for
-from torchnnx._layout import empty
+from torchnnx._kernels.composed.normalization import MOMENTS, Sums, fill_parts
 from torchnnx._ops.activation.channels import channel_broadcast, channel_sum
-from torchnnx._ops.normalization import composed
 from torchnnx._ops.normalization.grouping import Grouping, Stacking
 
-_ORDERED_SUMS = composed.Sums(channel_sum, channel_broadcast)
+_ORDERED_SUMS = Sums(channel_sum, channel_broadcast)
 _NOT_DIFFERENTIABLE = "torchnnx: a norm has no derivative by its running_mean or running_var"
 
 
@@ -53,7 +53,7 @@ class Normalize(Smooth[tuple[Tensor, Tensor]], name="normalize"):
             statistics.zero_()
             return
         if self.moments is not None:
-            statistics[composed.MOMENTS, 0] = self.moments
+            statistics[MOMENTS, 0] = self.moments
         results = (grouping.in_memory_order(y), None, None, None)
         point = _for_kernel(grouping, (self.x, self.weight, self.bias))
         options = grouping.layout(y.shape), grouping.form, grouping.eps
@@ -118,7 +118,7 @@ class NormalizeDerivative(Derivative, name="normalize_derivative"):
         directions = [_for_kernel(grouping, row) for row in self.rows(self.directions)]
         options = grouping.layout(x.shape), grouping.form, grouping.eps
         if len(directions) > 1:
-            composed.fill_parts(results, *operands, directions, options, _ORDERED_SUMS)
+            fill_parts(results, *operands, directions, options, _ORDERED_SUMS)
         elif directions or self.cotangent is not None:
             direction = directions[0] if directions else None
             backend_for(x).normalize(results, *operands, direction, *options)

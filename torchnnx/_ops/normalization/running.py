@@ -6,13 +6,13 @@ It is an op of its own because `torch.func` refuses torch's in-place ops on a mo
 import torch
 from torch import Tensor
 
-from torchnnx._core import internals
+from torchnnx._base import internals
+from torchnnx._base.dtypes import widened
 from torchnnx._core.batching import mapped_first
 from torchnnx._core.dispatcher import LIBRARY
 from torchnnx._core.gate import DISPATCH, way
-from torchnnx._dtypes import widened
+from torchnnx._kernels.composed.normalization import MOMENTS
 from torchnnx._ops.activation.channels import channel_sum
-from torchnnx._ops.normalization.composed import MOMENTS
 
 
 def _blend(running: Tensor, value: Tensor, momentum: float) -> None:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnnx._layout import empty, memory_format
-from torchnnx._window import Window
+from torchnnx._base.layout import empty, memory_format
+from torchnnx._base.window import Window
 
 
 class Geometry(NamedTuple):

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchnnx._base.window import pointwise_window
 from torchnnx._core.declare import declare
 from torchnnx._core.op import Gradients, Op
 from torchnnx._core.zeros import zero, zero_gradient
 from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.pooling.geometry import Geometry
-from torchnnx._window import pointwise_window
 
 
 class Power(NamedTuple):

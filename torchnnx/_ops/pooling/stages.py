@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchnnx._dtypes import widened
+from torchnnx._base.dtypes import widened
+from torchnnx._base.results import reshaped
+from torchnnx._base.window import Axis, pointwise_window, window_of
 from torchnnx._ops.pooling.geometry import Geometry
 from torchnnx._ops.pooling.maximum import maxpool, maxpool_indices, maxpool_value
 from torchnnx._ops.pooling.mean import Count, averaged
 from torchnnx._ops.pooling.norm import Power, power_gather
-from torchnnx._results import reshaped
-from torchnnx._window import Axis, pointwise_window, window_of
 
 _LONG = 1 << 13  # taps
 _SHORT = 120  # a winner fits in a byte, and neighbouring windows use different cache sets

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnnx._dtypes import accumulator
+from torchnnx._base.dtypes import accumulator
 from torchnnx._ops.resampling.taps import PADDINGS, Line, copies, taps_of
 
 # Maps are kept for reuse: many of the short axes, and a few of the long ones.

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchnnx._base.layout import empty
 from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.declare import declare
 from torchnnx._core.schema import Size
 from torchnnx._core.zeros import Anchored
 from torchnnx._kernels.backend import backend_for
-from torchnnx._layout import empty
 from torchnnx._ops.resampling.maps import map_of
 from torchnnx._ops.resampling.taps import Line
 

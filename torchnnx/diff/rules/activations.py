@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnnx._activation_spec import make_spec, parameter_names
-from torchnnx._activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spec
-from torchnnx._layout import along
+from torchnnx._base.activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spec
+from torchnnx._base.layout import along
 from torchnnx._ops.activation.channels import ChannelAdd
 from torchnnx._ops.activation.pointwise import Activation, at
+from torchnnx._ops.activation.spec import make_spec, parameter_names
 from torchnnx._ops.jet.elementwise import activated
 from torchnnx.diff.jet import Jet, NoRule, require, value_of
 from torchnnx.diff.rules.arithmetic import add, multiply

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import Formula
+from torchnnx._base.activation_table import Formula
 from torchnnx._ops.jet.elementwise import NO_FORMULA, activated, jet_function
 from torchnnx.diff import series
 from torchnnx.diff.jet import Jet, Operand, fixed, leader, rank_of, require, value_of, with_rank

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._activation_table import Spec
+from torchnnx._base.activation_table import Spec
 from torchnnx._core.kinds import Bilinear, Linear
 from torchnnx._ops.activation.channels import ChannelBroadcast, ChannelSum
 from torchnnx._ops.columns import patches  # noqa: F401  (its ops are linear)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._dtypes import widened
+from torchnnx._base.dtypes import widened
 from torchnnx._ops.attention import blocks
 from torchnnx._ops.attention.attend import Attend
 from torchnnx._ops.normalization.normalize import Normalize

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._core.internals import unsafe_view
+from torchnnx._base.internals import unsafe_view
 from torchnnx.diff.jet import (
     MIXES_ROWS,
     Jet,

@@ -1,0 +1,24 @@
+"""Handing a result to the caller so that autograd treats it as it treats stock's."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchnnx._base.internals import unsafe_view
+
+
+def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """A fresh result in another shape, and not a view: one that is changed in place loses hooks.
+
+    The op must not have saved `result`, since a change to it now goes unnoticed.
+    """
+    # A TorchScript trace would take the sizes for constants.
+    return result.view(shape) if torch.jit.is_tracing() else unsafe_view(result, shape)
+
+
+def written_to(x: Tensor, result: Tensor) -> Tensor:
+    """`x.copy_(result)`, but for the derivative that a functionalized copy lacks."""
+    if 0 in x.stride():  # an expanded x, which `fill_` would change before `add_` refuses it
+        return x.copy_(result)
+    return x.fill_(-0.0).add_(result)  # only -0 + y is y for every y

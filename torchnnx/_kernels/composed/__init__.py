@@ -1,0 +1,10 @@
+"""The backend for devices without kernels of ours: the same functions, made of torch ops."""
+
+# ruff: noqa: F403
+from torchnnx._kernels.composed.activation import *
+from torchnnx._kernels.composed.columns import *
+from torchnnx._kernels.composed.convolution import *
+from torchnnx._kernels.composed.jet import *
+from torchnnx._kernels.composed.normalization import *
+from torchnnx._kernels.composed.pooling import *
+from torchnnx._kernels.composed.resampling import *

@@ -1,0 +1,134 @@
+"""The route to our op from each of torch's spellings of it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchnnx import functional
+from torchnnx._base.internals import transforms_active
+from torchnnx._core.redirection import ACCELERATING, CORRECTING, Declined, Route, Table
+from torchnnx._ops.convolution.public import ALGORITHMS
+from torchnnx.functional import _products
+from torchnnx.functional._activation import in_place_form
+from torchnnx.functional._convolution import CONV, CONV_TRANSPOSE
+from torchnnx.functional._stand_in import route_through
+
+Routes = dict[Any, Route]
+
+
+def _route(name: str) -> Route:
+    return getattr(functional, name).route
+
+
+def _reordered(route: Route, *names: str) -> Route:
+    """For a spelling whose positional arguments have these names. Only cuDNN reads its flag."""
+
+    def reordered(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        named = {**dict(zip(names, args, strict=False)), **kwargs}
+        return route((), {name: named[name] for name in named if not name.startswith("cudnn")})
+
+    return reordered
+
+
+def _may_be_saved(x: Tensor) -> bool:
+    is_wrapped = not is_dynamo_compiling() and transforms_active()  # which hides `requires_grad`
+    return torch.is_grad_enabled() and (x.requires_grad or is_wrapped)
+
+
+def _on_a_copy(route: Route) -> Route:
+    """Stock saves only this op's result, so models go on to change its input: x *= x.sigmoid()."""
+
+    def on_a_copy(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if args and isinstance(args[0], Tensor) and _may_be_saved(args[0]):
+            return route((args[0].clone(), *args[1:]), kwargs)
+        return route(args, kwargs)
+
+    return on_a_copy
+
+
+def _spelled(name: str, route: Route, *namespaces: Any) -> Routes:
+    spaces = namespaces or (F, torch, Tensor, torch.special)
+    return {getattr(space, name): route for space in spaces if hasattr(space, name)}
+
+
+def _corrected() -> Routes:
+    routes: Routes = {}
+    for name in ("rms_norm", "scaled_dot_product_attention", "multi_head_attention_forward"):
+        routes |= _spelled(name, _route(name))
+    affine, running = ("weight", "bias"), ("running_mean", "running_var")
+    for name, arguments in {
+        "layer_norm": ("normalized_shape", *affine, "eps"),
+        "group_norm": ("num_groups", *affine, "eps"),
+        "batch_norm": (*affine, *running, "training", "momentum", "eps"),
+        "instance_norm": (*affine, *running, "use_input_stats", "momentum", "eps"),
+    }.items():
+        routes[getattr(F, name)] = _route(name)
+        routes[getattr(torch, name)] = _reordered(_route(name), "input", *arguments)
+    for name in ("softmax", "log_softmax"):
+        routes |= _spelled(name, _on_a_copy(_reordered(_route(name), "input", "dim", "dtype")))
+        routes[getattr(F, name)] = _on_a_copy(_route(name))
+    return routes
+
+
+def _threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Any:
+    if value != 0:
+        return Declined("value is not 0")
+    return _route("trelu")((input, threshold, inplace), {})
+
+
+def _convolution(algorithm: str) -> Route:
+    def convolution(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        transposed: bool,
+        output_padding: Any,
+        groups: int,
+    ) -> Any:
+        if not 3 <= input.ndim == weight.ndim <= 5:
+            return Declined("there are not 1 to 3 spatial axes after a batch axis")
+        forms: Any = CONV_TRANSPOSE if transposed else CONV
+        rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
+        route = forms[algorithm][weight.ndim - 3].route
+        return route((input, weight, bias, stride, padding, *rest), {})
+
+    return route_through(convolution)
+
+
+def _accelerated(algorithm: str) -> Routes:
+    routes: Routes = {}
+    for name in functional.__all__:
+        routes |= _spelled(name, _route(name))
+    for name in ("tanh", "sigmoid", "sin"):
+        routes |= _spelled(name + "_", in_place_form(name))
+    for name in ("tanh", "sigmoid"):
+        routes |= _spelled(name, _on_a_copy(_route(name)))
+    del routes[Tensor.unfold]  # another op of that name
+    for function in (*CONV[algorithm], *CONV_TRANSPOSE[algorithm]):
+        routes |= _spelled(function.__name__, vars(function)["route"])
+    for name in ("matmul", "mm", "addmm"):
+        route = route_through(getattr(_products, name))
+        routes |= _spelled(name, route, torch, Tensor, torch.linalg)
+    return {
+        **routes,
+        **CORRECTED.routes,
+        Tensor.__matmul__: routes[torch.matmul],
+        torch.special.expit: routes[torch.sigmoid],
+        torch.convolution: _convolution(algorithm),
+        torch.constant_pad_nd: _reordered(_route("pad"), "input", "pad", "value"),
+        **_spelled("threshold", route_through(_threshold)),
+        **_spelled("threshold_", route_through(functools.partial(_threshold, inplace=True))),
+    }
+
+
+# The ops whose higher derivatives stock lacks or gets wrong.
+CORRECTED = Table(_corrected(), CORRECTING)
+ACCELERATED = {name: Table(_accelerated(name), ACCELERATING) for name in ALGORITHMS}
