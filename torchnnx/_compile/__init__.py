@@ -1,0 +1,1 @@
+"""`torchnnx.compile`: capturing a step, and replaying it."""
