@@ -56,6 +56,22 @@ TORCHNNX_INLINE V iota() {
   return result;
 }
 
+// Whether a comparison holds in some lane.
+template <class M>
+TORCHNNX_INLINE bool any(M mask) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(M) == 64) return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(M) == 32) return _mm256_movemask_ps(bit_cast<__m256>(mask));
+#endif
+  const auto words = bit_cast<Vec<std::uint64_t, sizeof(M) / 8>>(mask);
+  std::uint64_t merged = 0;
+  TORCHNNX_UNROLL
+  for (int i = 0; i < int{sizeof(M) / 8}; ++i) merged |= words[i];
+  return merged;
+}
+
 // a * b + c, in one rounding where the instruction set has that.
 template <class V>
 TORCHNNX_INLINE V fma(V a, V b, V c) {

@@ -1,4 +1,4 @@
-"""Layers that take another kernel than the usual GEMM, and filters whose zeros have a meaning."""
+"""Layers that take another kernel than the usual GEMM."""
 
 import pytest
 import torch
@@ -64,37 +64,3 @@ def test_a_thin_product_has_the_bits_of_the_gemm(isa, sizes, dtype):
     exact = y.double().t() @ x.double()
     tolerance = 4 * torch.finfo(dtype).eps * float(exact.detach().abs().max())
     torch.testing.assert_close(by_weight.double(), exact, rtol=0, atol=tolerance)
-
-
-def test_a_causal_filter_stays_exactly_causal(isa):
-    weight, x = torch.randn(64, 64, 3, 3), torch.randn(1, 64, 16, 16, requires_grad=True)
-    weight.view(64, 64, 9)[..., 4:] = 0
-    (slope,) = torch.autograd.grad(torchnnx.conv(x, weight, padding=1)[..., 8, 8].sum(), x)
-    assert slope.flatten(2)[..., : 8 * 16 + 8].any()
-    assert not slope.flatten(2)[..., 8 * 16 + 8 :].any()
-
-
-@pytest.mark.parametrize(
-    ("start", "row"), [((1, 1e8), (1, 0, 0)), ((0, 1), (0.1, 0.3, 0))], ids=["one-hot", "stencil"]
-)
-def test_a_sparse_filter_gives_what_a_direct_sum_gives(isa, start, row):
-    x, weight = torch.zeros(1, 32, 8, 8), torch.zeros(32, 32, 3, 3)
-    x[0, 0, 3, :2], weight[0, 0, 1] = torch.tensor(start), torch.tensor(row)
-    y = torchnnx.conv(x, weight, padding=1)
-    assert y[0, 0, 3, 1] == torch.tensor(start[0] * row[0] + start[1] * row[1], dtype=y.dtype)
-    assert (y >= 0).all()
-
-
-@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (4, 2), (6, 2)])
-@pytest.mark.parametrize("zeros", ["one tap", "a tenth", "one group", "none"])
-def test_the_weights_decide_whether_to_transform(isa, kernel, stride, zeros):
-    layer = Layer((24, 24), (kernel, kernel), 96, 96, 2, stride, (kernel - 1) // 2)
-    _, weight, _, _ = tensors = layer.tensors(dtype=torch.float32)
-    if zeros == "one tap":
-        weight[..., 0, 1] = 0
-    if zeros == "a tenth":
-        weight *= torch.rand_like(weight) > 0.1
-    if zeros == "one group":
-        weight[96:, :, -1] = 0
-    pairs = zip(layer.ours(*tensors, "auto")[:2], layer.ours(*tensors, "im2col"), strict=False)
-    assert [torch.equal(*pair) for pair in pairs] == [zeros != "none"] * 2

@@ -138,8 +138,8 @@ constexpr int64_t kEnoughWindows = 192, kTaskElements = 1 << 19;  // to a task
 }  // namespace scatter
 
 namespace winograd {
-// Order: which layers take the transforms. One masked tap of a 6x6 window is a larger share.
-constexpr double kLeastShareOfZeros = 1.0 / 40;
+// Order: which layers take the transforms.
+constexpr double kSparseShare = 1.0 / 32;  // of the filters, that have a zero
 constexpr int64_t kSampledFilters = 512, kFewestSampledFilters = 64;  // of all groups; of each
 constexpr int64_t kFewestChannels = 16, kFewestTerms = 32, kWidestSpacing = 16;
 constexpr double kTransformCost = 12;  // as much as so many more terms, and so many more outputs

@@ -28,7 +28,7 @@ Convolution for_pairs(Convolution convolution) {
 template <class A>
 void correlate_best(const Context& context, const Correlation& c) {
   const int side = winograd::window_side(c.algorithm, c.plan, c.inputs(), c.outputs());
-  if (!side || winograd::has_structure(c)) return correlate<A>(context, c);
+  if (!side || winograd::is_sparse(c)) return correlate<A>(context, c);
   winograd::correlate<A>(context, c, side);
   note_transforms(context, side,
                   1.0 * c.result.numel() * c.inputs() * c.weight.pixels() / c.phase_count());

@@ -40,7 +40,7 @@ int window_side(Algorithm algorithm, const Plan& plan, int64_t inputs, int64_t o
   return pays && fits ? static_cast<int>(side) : 0;
 }
 
-bool has_structure(const Correlation& c) {
+bool is_sparse(const Correlation& c) {
   const View& weight = c.weight;
   const int64_t inputs = c.inputs(), filters = inputs * c.outputs();
   const int64_t sampled =
@@ -51,15 +51,17 @@ bool has_structure(const Correlation& c) {
   return with_float_type(weight.dtype, [&](auto element) {
     using T = decltype(element);
     for (int64_t group = 0; group < c.groups; ++group) {
-      int64_t zeros = 0;
+      int64_t with_zeros = 0;
       for (int64_t i = 0, at = 0; i < sampled; ++i, at = (at + step) % filters) {
         const T* const filter = weight.as<T>() + group * c.group_stride +
                                 at / inputs * weight.stride[0] + at % inputs * weight.stride[1];
+        bool has_zero = false;
         for (int64_t h = 0; h < weight.size[3]; ++h)
           for (int64_t w = 0; w < weight.size[4]; ++w)
-            zeros += Accumulator<T>(filter[h * weight.stride[3] + w * weight.stride[4]]) == 0;
+            has_zero |= Accumulator<T>(filter[h * weight.stride[3] + w * weight.stride[4]]) == 0;
+        with_zeros += has_zero;
       }
-      if (zeros >= kLeastShareOfZeros * sampled * weight.size[3] * weight.size[4]) return true;
+      if (with_zeros >= kSparseShare * sampled) return true;
     }
     return false;
   });

@@ -3,7 +3,7 @@
 //
 // The transforms subtract inputs from each other, which would turn an infinity into NaN, so what
 // comes out not finite is computed again without them. They also magnify rounding errors, which
-// the product's short chains make up for.
+// the product's short chains make up for. winograd_zeros.h keeps exact zeros exact.
 #pragma once
 
 #include "cpu/convolution/correlation.h"
@@ -22,10 +22,9 @@ inline int64_t spacing(const AxisPlan& axis) {
 // pay. It depends on the layer's geometry alone.
 int window_side(Algorithm algorithm, const Plan& plan, int64_t inputs, int64_t outputs);
 
-// Whether a sizeable share of some group's weights are zeros. Under those, the transforms would
-// leave rounding errors of inputs that the filter does not read. Decided from a fixed sample of
-// filters.
-bool has_structure(const Correlation& correlation);
+// Whether so many of some group's filters have a zero that a direct sum of all of them is faster.
+// It only affects speed and rounding, so a fixed sample of the filters decides.
+bool is_sparse(const Correlation& correlation);
 
 template <class A>
 void correlate(const Context& context, const Correlation& correlation, int side);

@@ -2,7 +2,7 @@
 #include "cpu/common/product.h"
 #include "cpu/convolution/result_tile.h"
 #include "cpu/convolution/winograd.h"
-#include "cpu/convolution/winograd_squares.h"
+#include "cpu/convolution/winograd_zeros.h"
 #include "cpu/threads.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution::winograd {
@@ -55,9 +55,12 @@ struct Schedule {
   // The transformed weights are [group][panel][phase][factor][term][output]. A cache line between
   // factors keeps a transform's stores out of each other's cache sets.
   int64_t factor_step(int64_t terms) const { return terms * panel + 64 / sizeof(A); }
+  int64_t panel_number(int64_t group, int64_t output) const {
+    return group * ceil_div(outputs, panel) + output / panel;
+  }
   int64_t packed_offset(int64_t group, int64_t output, int64_t phase) const {
-    return ((group * ceil_div(outputs, panel) + output / panel) * c.phase_count() + phase) *
-           kFactors * factor_step(most_terms);
+    return (panel_number(group, output) * c.phase_count() + phase) * kFactors *
+           factor_step(most_terms);
   }
 
   int64_t spare_elements() const { return kPackedInputs * taps * panel; }
@@ -69,9 +72,10 @@ struct Schedule {
     return {std::min(panel, outputs - output), c.weight.stride[0], 1};
   }
 
-  // Transforms one panel's part that begins at `input`, for the given phases.
+  // Transforms one panel's part that begins at `input`, for the given phases, but for the patches
+  // that it adds to `masked`.
   void pack(int64_t group, int64_t output, int64_t input, Range phases, A* packed, int64_t step,
-            A* spare) const {
+            A* spare, MaskedPatches<A, R>& masked) const {
     const int64_t width = panel_width(output), in_part = std::min(part(), inputs - input);
     for (int64_t first = 0; first < in_part; first += kPackedInputs) {
       const int64_t count = std::min(kPackedInputs, in_part - first);
@@ -81,15 +85,18 @@ struct Schedule {
         A* to = packed + phase * kFactors * step + first * width;
         for (const Patch<R>& patch : patches[phases.first + phase]) {
           for (int64_t i = 0; i < count; ++i)
-            for (int64_t j = 0; j < width; j += L)
+            for (int64_t j = 0; j < width; j += L) {
+              A* const from = spare + i * taps * width + j;
+              const auto read = [&](int h, int w) { return load(from + patch.taps[h][w] * width); };
+              if (any(partly_zero<R>(read)))
+                set_aside({phases.first + phase, patch.offset, input + first + i, output + j, {}},
+                          patch, from, width, masked);
               transform_square<R>(
-                  [&](int h, int w) {
-                    return load(spare + (i * taps + patch.taps[h][w]) * width + j);
-                  },
-                  [](const auto& line) { return weight_factors<R>(line); },
+                  read, [](const auto& line) { return weight_factors<R>(line); },
                   [&](int h, int w, Vec<A> value) {
                     store(to + (h * (R + 1) + w) * step + i * width + j, value);
                   });
+            }
           to += in_part * width;
         }
       }
@@ -97,11 +104,19 @@ struct Schedule {
   }
 };
 
+// The weights of all panels, transformed once for all tiles. Both are null if each task does that.
+template <class A, int R>
+struct SharedWeights {
+  const A* packed;
+  const MaskedPatches<A, R>* masked;  // of each panel
+};
+
 template <class A, int R>
 class Worker {
  public:
-  Worker(const Schedule<A, R>& schedule, const A* packed, const A* bias, std::atomic<bool>* failed)
-      : s(schedule), shared_packed_(packed), bias_(bias), failed_(failed) {
+  Worker(const Schedule<A, R>& schedule, SharedWeights<A, R> shared, const A* bias,
+         std::atomic<bool>* failed)
+      : s(schedule), shared_(shared), bias_(bias), failed_(failed) {
     for (int64_t input = 0; input < s.inputs; input += s.part())
       append_offsets(depth_, input / s.part() * part_step_,
                      {1, 1, s.most_terms / s.inputs, std::min(s.part(), s.inputs - input)},
@@ -118,8 +133,7 @@ class Worker {
     list_squares(in_tile_, s.plan, tile.size, result_steps());
     for (int64_t phase = 0; phase < c.phase_count(); ++phase) {
       transform_inputs(tile, group, phase);
-      const PerAxis index = c.phase(phase);
-      A* const sums = tile_.data() + dot({0, index[0], index[1], index[2]}, tile_.strides());
+      A* const sums = sums_of(phase);
       for (int64_t done = 0; done < outputs.count; done += s.panel) {
         const int64_t output = outputs.first + done;
         multiply_factors(group, output, phase);
@@ -127,6 +141,7 @@ class Worker {
                            sums + done);
       }
     }
+    if (!masked_.empty()) add_masked_patches(tile, group, outputs.first);
     tile_.write(c.covered_by(tile), group * s.outputs + outputs.first, outputs.count);
   }
 
@@ -137,6 +152,11 @@ class Worker {
     const Point& strides = tile_.strides();
     return {strides[0], strides[1] * c.plan[0].phases, strides[2] * c.plan[1].phases,
             strides[3] * c.plan[2].phases};
+  }
+
+  A* sums_of(int64_t phase) const {
+    const PerAxis index = c.phase(phase);
+    return tile_.data() + dot({0, index[0], index[1], index[2]}, tile_.strides());
   }
 
   void transform_inputs(const Tile& tile, int64_t group, int64_t phase) {
@@ -178,8 +198,10 @@ class Worker {
       p.start = first == 0 ? kZeros<A> : nullptr;
       multiply(Form::scalar_by_vector, p);
     };
-    if (shared_packed_) {
-      const A* packed = shared_packed_ + s.packed_offset(group, output, phase);
+    if (shared_.packed) {
+      for (const MaskedPatch<A, R>& patch : shared_.masked[s.panel_number(group, output)])
+        if (patch.phase == phase) masked_.push_back(patch);
+      const A* packed = shared_.packed + s.packed_offset(group, output, phase);
       const int64_t count = even_part(s.most_terms, kPanelDepth, kShortSum);
       for (int64_t factor = 0; factor < kFactors; ++factor, packed += s.factor_step(s.most_terms))
         for (int64_t first = 0; first < s.most_terms; first += count)
@@ -189,7 +211,7 @@ class Worker {
     const int64_t step = s.factor_step(s.kPartTerms);
     p.lookahead = &lookahead_;
     for (int64_t input = 0; input < s.inputs; input += s.part()) {
-      s.pack(group, output, input, {phase, 1}, packed_.data(), step, spare_.data());
+      s.pack(group, output, input, {phase, 1}, packed_.data(), step, spare_.data(), masked_);
       const bool is_last = input + s.part() >= s.inputs;
       look_ahead_to(group, is_last ? output + s.panel : output, is_last ? 0 : input + s.part());
       for (int64_t factor = 0; factor < kFactors; ++factor)
@@ -231,9 +253,28 @@ class Worker {
     }
   }
 
+  void add_masked_patches(const Tile& tile, int64_t group, int64_t first_output) {
+    const Point steps = within_square(s.plan, result_steps());
+    for (int64_t first = 0; first < s.inputs; first += s.chunk) {
+      bool is_staged = s.chunk == s.inputs;
+      for (const MaskedPatch<A, R>& patch : masked_) {
+        if (patch.input < first || patch.input >= first + s.chunk) continue;
+        if (!std::exchange(is_staged, true))
+          staged_ =
+              stage_.load(tile, {group * s.inputs + first, std::min(s.chunk, s.inputs - first)});
+        const A* const from = staged_ + patch.offset + (patch.input - first);
+        A* const sums = sums_of(patch.phase) + (patch.output - first_output);
+        for (std::size_t square = 0; square < in_stage_.size(); ++square)
+          patch.add(from + in_stage_[square], stage_steps_, sums + in_tile_[square], steps);
+      }
+    }
+    masked_.clear();
+  }
+
   const Schedule<A, R>& s;
   const Correlation& c = s.c;
-  const A *shared_packed_, *bias_;
+  const SharedWeights<A, R> shared_;
+  const A* bias_;
   std::atomic<bool>* failed_;
 
   const int64_t most_squares_ = volume(s.tiling.size) / 4;
@@ -245,10 +286,11 @@ class Worker {
   Stage<A> stage_{s.layout};
   ResultTile<A> tile_{c, s.tiling.size, s.output_block, false};
   cpu::Scratch<A> factors_{kFactors * factor_step_}, products_{kFactors * product_step_};
-  cpu::Scratch<A> packed_{shared_packed_ ? 0 : kFactors * s.factor_step(s.kPartTerms)};
-  cpu::Scratch<A> spare_{shared_packed_ ? 0 : s.spare_elements()};
+  cpu::Scratch<A> packed_{shared_.packed ? 0 : kFactors * s.factor_step(s.kPartTerms)};
+  cpu::Scratch<A> spare_{shared_.packed ? 0 : s.spare_elements()};
 
   const A* staged_ = nullptr;
+  MaskedPatches<A, R> masked_;  // of the task in hand
   Lookahead lookahead_;
   std::vector<int64_t> in_stage_, in_tile_, depth_, factor_rows_, product_rows_;
 };
@@ -264,8 +306,8 @@ void run(const Context& context, const Correlation& c, std::atomic<bool>* failed
   const bool shared =
       s.tiling.count() > 1 && packed_elements * sizeof(A) <= tuned::kMostSharedBytes;
   const cpu::Scratch<A> packed(shared ? packed_elements : 0);
-  const int64_t panels = c.groups * ceil_div(s.outputs, s.panel);
-  cpu::parallel(context, shared ? panels : 0, packed_elements, [&](cpu::TaskQueue& queue) {
+  std::vector<MaskedPatches<A, R>> masked(shared ? s.panel_number(c.groups, 0) : 0);
+  cpu::parallel(context, masked.size(), packed_elements, [&](cpu::TaskQueue& queue) {
     const cpu::Scratch<A> spare(s.spare_elements());
     queue.for_each([&](int64_t task) {
       const int64_t output = take_block(task, s.outputs, s.panel).first, group = task;
@@ -273,12 +315,12 @@ void run(const Context& context, const Correlation& c, std::atomic<bool>* failed
       for (int64_t input = 0; input < s.inputs;
            input += s.part(), to += s.kPartTerms * s.panel_width(output))
         s.pack(group, output, input, {0, c.phase_count()}, to, s.factor_step(s.most_terms),
-               spare.data());
+               spare.data(), masked[s.panel_number(group, output)]);
     });
   });
 
   cpu::parallel(context, s.tasks(), cycles, [&](cpu::TaskQueue& queue) {
-    Worker<A, R> worker(s, packed.data(), bias.data(), failed);
+    Worker<A, R> worker(s, {packed.data(), masked.data()}, bias.data(), failed);
     queue.for_each([&](int64_t task) { worker.run(task); });
   });
 }

@@ -2,7 +2,7 @@
 #include "cpu/common/product.h"
 #include "cpu/convolution/slabs.h"
 #include "cpu/convolution/winograd.h"
-#include "cpu/convolution/winograd_squares.h"
+#include "cpu/convolution/winograd_zeros.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution::winograd {
 namespace {
@@ -49,11 +49,13 @@ class Worker {
     sum_rows_.clear();
     append_offsets(rows_, 0, terms, {0, 0, patch_pitch_, 1});
     append_offsets(sum_rows_, 0, terms, dense_strides(terms, s.panel));
+    idle_.restart(b.inputs.count, b.outputs.count);
     for (int64_t i = 0; i < tiles.count; ++i) {
       transform_tile(b, s.tiling[tiles.first + i]);
       multiply_factors(b, i == 0);
     }
     transform_sums(b, sums);
+    idle_.zero_their_sums(sums, s.weight.pixels(), s.blocks.pitch);
   }
 
  private:
@@ -61,23 +63,25 @@ class Worker {
 
   void transform_tile(const Block& b, const Tile& tile) {
     const A* x = x_stage_.load(tile, {b.groups.first * s.inputs + b.inputs.first, b.inputs.count});
-    list_squares(squares_, s.plan, tile.size, s.x_layout.strides);
-    for (std::size_t i = 0; i < squares_.size(); ++i)
+    list_squares(x_squares_, s.plan, tile.size, s.x_layout.strides);
+    for (std::size_t i = 0; i < x_squares_.size(); ++i)
       for (std::size_t patch = 0; patch < s.patches.size(); ++patch)
         transform_pixels<R + 1, R>(
-            x + squares_[i] + s.patches[patch].offset, x_steps_, b.inputs.count,
+            x + x_squares_[i] + s.patches[patch].offset, x_steps_, b.inputs.count,
             [](const auto& line) { return input_factors<R>(line); },
             &x_factors_[i * x_pitch_ + patch * patch_pitch_], x_step_);
 
     const A* y =
         y_stage_.load(tile, {b.groups.first * s.outputs + b.outputs.first, b.outputs.count});
-    list_squares(squares_, s.plan, tile.size, s.y_layout.strides);
+    list_squares(y_squares_, s.plan, tile.size, s.y_layout.strides);
     for (int64_t output = 0; output < b.outputs.count; output += s.panel)
-      for (std::size_t i = 0; i < squares_.size(); ++i)
+      for (std::size_t i = 0; i < y_squares_.size(); ++i)
         transform_pixels<2, R>(
-            y + squares_[i] + output, y_steps_, std::min(s.panel, b.outputs.count - output),
+            y + y_squares_[i] + output, y_steps_, std::min(s.panel, b.outputs.count - output),
             [](const auto& line) { return cotangent_factors<R>(line); },
             &y_factors_[output * most_squares_ + i * s.panel], y_step_);
+
+    idle_.look_at({x, x_squares_, x_steps_}, {y, y_squares_, y_steps_});
   }
 
   void multiply_factors(const Block& b, bool is_first) {
@@ -85,7 +89,7 @@ class Worker {
     p.rows = rows_.data();
     p.row_count = rows_.size();
     p.depth = depth_.data();
-    p.depth_count = squares_.size();
+    p.depth_count = y_squares_.size();
     p.panel_step = s.panel;
     p.result_rows = sum_rows_.data();
     p.short_chains = true;
@@ -143,7 +147,8 @@ class Worker {
   Stage<A> x_stage_{s.x_layout}, y_stage_{s.y_layout};
   cpu::Scratch<A> x_factors_{kFactors * x_step_}, y_factors_{kFactors * y_step_},
       factor_sums_{kFactors * sum_step_};
-  std::vector<int64_t> squares_, depth_, rows_, sum_rows_;
+  IdleTaps<A, R> idle_{s.patches, s.input_block, s.output_block};
+  std::vector<int64_t> x_squares_, y_squares_, depth_, rows_, sum_rows_;
 };
 
 template <class A, int R>

@@ -41,21 +41,6 @@ TORCHNNX_INLINE V only_where(M mask, V a) {
   return bit_cast<V>(mask & bit_cast<M>(a));
 }
 
-template <class M>
-TORCHNNX_INLINE bool any(M mask) {
-#ifdef __AVX512F__
-  if constexpr (sizeof(M) == 64) return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
-#endif
-#ifdef __AVX2__
-  if constexpr (sizeof(M) == 32) return _mm256_movemask_ps(bit_cast<__m256>(mask));
-#endif
-  const auto words = bit_cast<Vec<std::uint64_t, sizeof(M) / 8>>(mask);
-  std::uint64_t merged = 0;
-  TORCHNNX_UNROLL
-  for (int i = 0; i < int{sizeof(M) / 8}; ++i) merged |= words[i];
-  return merged;
-}
-
 // GCC widens and narrows bytes lane by lane or in many steps, hence the intrinsics.
 template <class A, class W>
 TORCHNNX_INLINE Numbers<A> load_winners(const W* from) {
