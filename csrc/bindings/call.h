@@ -34,7 +34,7 @@ class Call {
     require(tensor.device_type == lead_.device_type && tensor.device == lead_.device, name,
             "is on another device than the input");
     require(tensor.dtype == dtype, name, "has the wrong dtype");
-    require(reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(dtype) == 0, name,
+    require(tensor.is_aligned() || tensor.numel() == 0, name,
             "is not aligned to the size of its elements");
   }
 
@@ -89,12 +89,14 @@ class Call {
             "must be contiguous or channels-last");
   }
 
-  // Launches the kernel unless `result` is empty.
+  // Launches the kernel unless `result` is empty. Only this result may be a user's tensor, at any
+  // address: a kernel's other results must come from torch's allocator.
   template <class Kernel, class... Arguments>
   void run(const Tensor& result, Kernel kernel, const Arguments&... arguments) const {
     if (result.numel() == 0) return;
     backend::prepare_result(result);
     launch(kernel, arguments...);
+    if (result.stand_in) result.stand_in->write_back();
   }
 
   // Calls kernel(context, arguments...) without the GIL.

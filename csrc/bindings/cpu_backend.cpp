@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "bindings/aligned_copy.h"
 #include "bindings/backend.h"
 #include "bindings/gate.h"
 #include "bindings/signature.h"
@@ -29,6 +30,11 @@ Context context_for(const Tensor&) {
   context.has_bfloat16_products = active.has_bfloat16_products;
   context.saved_products = &saved_products;
   return context;
+}
+
+void align(Tensor& tensor) {
+  if (tensor.device_type == kDeviceType && tensor.numel() > 0)
+    tensor.stand_in = std::make_shared<AlignedCopy>(tensor);
 }
 
 void prepare_result(const Tensor& result) {

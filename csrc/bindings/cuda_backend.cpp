@@ -62,6 +62,9 @@ Context context_for(const Tensor& tensor) {
   return context;
 }
 
+// Torch's own kernels fault on such a tensor, so none can be in use. `Call` refuses it.
+void align(Tensor&) {}
+
 void prepare_result(const Tensor&) {}
 
 void bind(py::module_& module) {

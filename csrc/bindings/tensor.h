@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <memory>
+
 #include "core/dtype.h"
 
 namespace torchnnx::bindings {
@@ -57,6 +59,12 @@ inline void connect_to_torch() {
   torch.get_num_threads = py::object(module.attr("get_num_threads")).release();
 }
 
+// Memory that a kernel works on in place of a tensor's own.
+struct StandIn {
+  virtual ~StandIn() = default;
+  virtual void write_back() const = 0;
+};
+
 // Any rank. `sizes` and `strides` belong to the tensor: copy them before releasing the GIL.
 struct Tensor {
   py::handle object;
@@ -64,7 +72,11 @@ struct Tensor {
   DType dtype;
   int device_type, device, rank;
   const int64_t *sizes, *strides;
+  std::shared_ptr<const StandIn> stand_in = {};  // owns `data` and `strides`, if there is one
 
+  bool is_aligned() const {
+    return (reinterpret_cast<std::uintptr_t>(data) & (size_of(dtype) - 1)) == 0;
+  }
   int64_t numel() const {
     std::uint64_t count = 1;  // the other sizes of an empty tensor may overflow
     for (int axis = 0; axis < rank; ++axis) count *= sizes[axis];
@@ -99,6 +111,11 @@ inline Tensor describe(py::handle object) {
   return tensor;
 }
 
+namespace backend {
+// Gives a misaligned tensor a stand-in, if the backend can.
+void align(Tensor& tensor);
+}  // namespace backend
+
 }  // namespace torchnnx::bindings
 
 namespace pybind11::detail {
@@ -110,6 +127,7 @@ struct type_caster<torchnnx::bindings::Tensor> {
   bool load(handle source, bool) {
     if (!PyObject_TypeCheck(source.ptr(), torchnnx::bindings::torch.tensor_type)) return false;
     value = torchnnx::bindings::describe(source);
+    if (!value.is_aligned()) torchnnx::bindings::backend::align(value);
     return true;
   }
 };
