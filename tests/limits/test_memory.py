@@ -2,7 +2,9 @@ import contextlib
 import ctypes
 import gc
 import mmap
+import os
 import resource
+import subprocess
 import sys
 from pathlib import Path
 
@@ -135,15 +137,31 @@ def test_a_failed_allocation_in_a_kernel_is_a_memory_error(kernel, algorithm, co
         assert nx.conv(IMAGE, FILTER, algorithm=algorithm).tolist() == [[[[9, 9], [9, 9]]]]
 
 
-@pytest.mark.parametrize("room", range(16, 240, 32))
-def test_memory_may_run_out_at_any_point_of_a_kernel(room):
-    """As the room grows, the allocation that fails moves from the caller to the worker threads."""
-    taps = 2**20
+def convolve_in_growing_room():
+    taps, fitted = 2**20, []
     x, weight = ones(2, 1, taps + 39), ones(1, 1, taps)
-    with threads(2), contextlib.suppress(MemoryError):
-        with memory_cap(room * MIB):
-            y = nx.conv(x, weight)
-        assert (y == taps).all()
+    for room in [*range(16, 240, 32), 1024]:
+        with threads(2):
+            try:
+                with memory_cap(room * MIB):
+                    y = nx.conv(x, weight)
+            except MemoryError:
+                assert nx.conv(IMAGE, FILTER).tolist() == [[[[9, 9], [9, 9]]]]
+                fitted.append(False)
+            else:
+                assert y.tolist() == [[[taps] * 40]] * 2
+                fitted.append(True)
+    assert not fitted[0] and fitted[-1], fitted
+
+
+def test_memory_may_run_out_at_any_point_of_a_kernel():
+    """As the room grows, the allocation that fails moves from the caller to the worker threads.
+
+    It takes a new process: in this one, memory that earlier tests freed would be further room.
+    """
+    code = f"import runpy; runpy.run_path({__file__!r})['convolve_in_growing_room']()"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=300)
 
 
 # The columns of each would take several times the allowance.
