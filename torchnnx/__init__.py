@@ -23,15 +23,16 @@ from torchnnx._ops.normalization.public import (
 )
 from torchnnx._ops.pooling.public import lpnormpool, maxpool, meanpool
 from torchnnx._ops.resampling.public import adaptive_meanpool, interpolate, pad
-from torchnnx._routing.acceleration import AcceleratedCall, accelerated
+from torchnnx._routing.acceleration import accelerate, accelerated
 from torchnnx._routing.coverage import Coverage, coverage
+from torchnnx._routing.modules import mark_of_format_2
 from torchnnx._version import __version__
 from torchnnx.diff.batched import batched_hessian, batched_jacobian
 from torchnnx.diff.engine import LaplacianFallbackWarning
 from torchnnx.diff.forward_laplacian import Laplacian, laplacian
 from torchnnx.diff.operators import bilaplacian, divergence, partials, taylor
 from torchnnx.diff.products import gradient_penalty, value_and_jvp, value_and_vjp
-from torchnnx.nn._conversion import accelerate, convert, revert
+from torchnnx.nn._conversion import convert, revert
 
 __all__ = [
     "Coverage",
@@ -91,7 +92,7 @@ for _name in __all__:
 
 # Those of releases 0.1 and 0.2 name the files of that time.
 _former = types.ModuleType("pickled names")
-vars(_former).update({name: globals()[name] for name in __all__}, AcceleratedCall=AcceleratedCall)
+vars(_former).update({name: globals()[name] for name in __all__}, AcceleratedCall=mark_of_format_2)
 for _name in (
     *("acceleration", "activation", "call_coverage", "columns", "conversion", "convolution"),
     *("diff.helpers", "linear", "normalization", "pooling", "resampling", "scaled_attention"),

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import torchnnx as nx
 from torchnnx import functional
 from torchnnx._kernels import backend
-from torchnnx._routing.table import ACCELERATED
+from torchnnx._routing.table import ROUTES
 
 IMAGE, ROWS = (2, 4, 5, 6), (3, 4)
 UNARY = [
@@ -114,7 +114,7 @@ def test_a_subclass_is_asked_nothing_and_keeps_its_meaning():
 
 def test_every_function_of_ours_with_a_namesake_has_a_route():
     shared = [name for name in functional.__all__ if hasattr(F, name)]
-    assert [name for name in shared if getattr(F, name) not in ACCELERATED["auto"].routes] == []
+    assert [name for name in shared if getattr(F, name) not in ROUTES] == []
 
 
 @every_case

@@ -9,7 +9,7 @@ import pytest
 import torchnnx
 from torchnnx._ops.activation import public as activation
 from torchnnx.functional._activation import FUNCTIONS
-from torchnnx.nn._activation import MODULES
+from torchnnx.nn import _MODULES as MODULES
 
 
 def parameters(function):

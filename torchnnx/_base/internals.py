@@ -1,61 +1,126 @@
-"""Torch's private names; a missing one fails the import.
+"""Torch's private names, in groups by the feature that needs them.
 
+A release of torch that lacks one loses that feature alone, and says so when the feature is used.
 Only `forward_ad._current_level` is read elsewhere, since it changes and is needed in every call.
 """
 
 import functools
+import importlib
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext as DefaultDeviceMode  # noqa: F401
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+GROUPS: dict[str, list[str]] = {}  # the paths below `torch` that each feature needs
 
-def _private(path: str) -> Any:
-    try:
-        return operator.attrgetter(path)(torch)
-    except AttributeError:
-        raise ImportError(
-            f"torchnnx needs torch.{path}, which torch {torch.__version__} lacks; "
+
+class Missing:
+    """Stands in for a name that this torch lacks."""
+
+    def __init__(self, feature: str, path: str) -> None:
+        self.message = (
+            f"torchnnx needs torch.{path} for {feature}, but torch {torch.__version__} lacks it; "
             "upgrade torchnnx or install an older torch"
-        ) from None
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(self.message)
 
 
-SingleLevelFunction = _private("autograd.function._SingleLevelFunction")
+def _needed_for(feature: str, *, is_essential: bool = False) -> Callable[[str], Any]:
+    """What looks up the names of one group. A colon ends the name of a module to import first."""
+
+    def find(path: str) -> Any:
+        GROUPS.setdefault(feature, []).append(path)
+        module, _, name = path.rpartition(":")
+        try:
+            root = importlib.import_module(f"torch.{module}") if module else torch
+            return operator.attrgetter(name)(root)
+        except (AttributeError, ImportError):
+            missing = Missing(feature, path.replace(":", "."))
+        if is_essential:
+            raise ImportError(missing.message)
+        return missing
+
+    return find
+
+
+_private = _needed_for("every op", is_essential=True)
 LeafNode = _private("_C._functions.AccumulateGrad")
 transforms_active = _private("_C._are_functorch_transforms_active")
-transform_level = _private("_C._functorch.maybe_current_level")
 forward_grad_enabled = _private("_C._is_fwd_grad_enabled")
-forward_grad_mode = _private("autograd.forward_ad._set_fwd_grad_enabled")
-unpack_dual = _private("_unpack_dual")
 autocast_enabled = _private("_C._is_any_autocast_enabled")
 without_autocast = _private("_C._DisableAutocast")
 profiler_enabled = _private("_C._autograd._profiler_enabled")
-profiler_event = _private("_C._profiler._RecordFunctionFast")
 function_mode_enabled = _private("_C._is_torch_function_mode_enabled")
 function_mode_count = _private("_C._len_torch_function_stack")
+dispatch_mode_count = _private("_C._len_torch_dispatch_stack")
+is_jit_tracing = _private("_C._is_tracing")
+has_storage = _private("_C._has_storage")
+is_lazy_zero = _private("Tensor._is_zerotensor")
+unsafe_view = _private("ops.aten._unsafe_view.default")
+current_pass = _private("_C._current_graph_task_id")
+pass_runs_every_node = _private("autograd._is_checkpoint_valid")
+will_execute = _private("_C._will_engine_execute_node")
+_below_autograd = _private("_C._AutoDispatchBelowAutograd")
+_set_grad_enabled = _private("_C._set_grad_enabled")
+_set_forward_grad_enabled = _private("_C._set_fwd_grad_enabled")
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
+_dispatch_key = _private("_C._parse_dispatch_key")
+_private("Tensor._version")
+_private("autograd.forward_ad._current_level")
+for _name in ("_input_metadata", "_register_hook_dict", "apply", "materialize_grads", "to_save"):
+    _private(f"autograd.Function._backward_cls.{_name}")
+
+_private = _needed_for("forward mode")
+forward_grad_mode = _private("autograd.forward_ad._set_fwd_grad_enabled")
+unpack_dual = _private("_unpack_dual")
+
+_private = _needed_for("torch.func")
+_SingleLevelFunction = _private("autograd.function._SingleLevelFunction")
+unwrap_batched = _private("_C._functorch._unwrap_batched")
+wrap_batched = _private("_C._functorch._add_batch_dim")
+traceable_grad = _private("_functorch.eager_transforms._autograd_grad")  # Dynamo refuses `grad`
+_single_level_allowed = _private("_C._functorch.get_single_level_autograd_function_allowed")
+_allow_single_level = _private("_C._functorch.set_single_level_autograd_function_allowed")
+_innermost_transform = _private("_C._functorch.peek_interpreter_stack")
+_as_vmap = _private("_C._functorch.CVmapInterpreterPtr")
+_key_set = _private("_C.DispatchKeySet")
+_without_keys = _private("_C._ExcludeDispatchKeyGuard")
+
+_private = _needed_for("vectorize=True and is_grads_batched")
+is_older_batched = _private("_C._functorch.is_legacy_batchedtensor")
+unwrap_older_batched = _private("_remove_batch_dim")
+wrap_older_batched = _private("_add_batch_dim")
+
+_private = _needed_for("the profiler")
+profiler_event = _private("_C._profiler._RecordFunctionFast")
+
+_private = _needed_for("tensor subclasses")
+without_subclasses = _private("_C.DisableTorchFunctionSubclass")
+_NO_FUNCTION_HANDLER = _private("_C._disabled_torch_function_impl")
+_FakeTensor = _private("_subclasses.fake_tensor.FakeTensor")
+_FunctionalTensor = _private("_subclasses.functional_tensor.FunctionalTensor")
+
+_private = _needed_for("accelerate and the nested derivatives")
 function_mode_at = _private("_C._get_function_stack_at")
 push_function_mode = _private("_C._push_on_torch_function_stack")
 pop_function_mode = _private("_C._pop_torch_function_stack")
 push_saved_tensor_hooks = _private("_C._autograd._push_saved_tensors_default_hooks")
 pop_saved_tensor_hooks = _private("_C._autograd._pop_saved_tensors_default_hooks")
-attention_backend = _private("_fused_sdp_choice")  # 0 for the one that is not fused
-dispatch_mode_count = _private("_C._len_torch_dispatch_stack")
-is_jit_tracing = _private("_C._is_tracing")
-has_storage = _private("_C._has_storage")
-is_lazy_zero = _private("Tensor._is_zerotensor")
-unwrap_batched = _private("_C._functorch._unwrap_batched")
-wrap_batched = _private("_C._functorch._add_batch_dim")
-is_older_batched = _private("_C._functorch.is_legacy_batchedtensor")
-unwrap_older_batched = _private("_remove_batch_dim")
-wrap_older_batched = _private("_add_batch_dim")
-unsafe_view = _private("ops.aten._unsafe_view.default")
+transform_level = _private("_C._functorch.maybe_current_level")
+scoped_generator = _private("utils._contextlib:_wrap_generator")  # as `no_grad` decorates one
+_DefaultDeviceMode = _private("utils._device:DeviceContext")
+_any_global_hook = _private("nn.modules.module._has_any_global_hook")
+_private("nn.Module._call_impl")
+
+_private = _needed_for("convolutions on torch's libraries")
 convolution = _private("_convolution")  # takes cuDNN's settings with each call
 cudnn_enabled = _private("_C._get_cudnn_enabled")
 cudnn_deterministic = _private("_C._get_cudnn_deterministic")
@@ -63,46 +128,28 @@ set_cudnn_deterministic = _private("_C._set_cudnn_deterministic")
 cudnn_benchmark = _private("_C._get_cudnn_benchmark")
 set_cudnn_benchmark = _private("_C._set_cudnn_benchmark")
 fp32_precision = _private("_C._get_fp32_precision_getter")
-current_pass = _private("_C._current_graph_task_id")
-pass_runs_every_node = _private("autograd._is_checkpoint_valid")
-will_execute = _private("_C._will_engine_execute_node")
-traceable_grad = _private("_functorch.eager_transforms._autograd_grad")  # Dynamo refuses `grad`
+
+_private = _needed_for("attention on a GPU")
+attention_backend = _private("_fused_sdp_choice")  # 0 for the one that is not fused
+
+_private = _needed_for("torch.compile")
+dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback")
+_set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
+_FrameAction = _private("_C._dynamo.eval_frame._FrameAction")
+_FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
+_FRAME_NAMES = (_set_frame_strategy, _FrameAction, _FrameStrategy)
+_NO_FRAME_STRATEGY = next((each for each in _FRAME_NAMES if type(each) is Missing), None)
 
 # The methods of a graph node through which it, or a tensor that it made, gets a hook.
 HOOK_METHODS = ("register_hook", "register_prehook", "_register_hook_dict")
-# What `Module.__call__` looks up on the instance. It runs the hooks and `forward`.
+# The method behind `Module.__call__`. It runs the hooks and `forward`.
 MODULE_CALL = "_call_impl"
+# The entry of a GraphModule's `meta` that lists the attributes for a deep copy to keep.
+KEPT_IN_COPIES = "_user_preserved_attributes"
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_single_level_allowed = _private("_C._functorch.get_single_level_autograd_function_allowed")
-_allow_single_level = _private("_C._functorch.set_single_level_autograd_function_allowed")
-_set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
-dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback")
-_SKIP = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
-_DEFAULT = _private("_C._dynamo.eval_frame._FrameAction.DEFAULT")
-_FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
-_below_autograd = _private("_C._AutoDispatchBelowAutograd")
-_set_grad_enabled = _private("_C._set_grad_enabled")
-_set_forward_grad_enabled = _private("_C._set_fwd_grad_enabled")
-_innermost_transform = _private("_C._functorch.peek_interpreter_stack")
-_as_vmap = _private("_C._functorch.CVmapInterpreterPtr")
-_BATCHED = _private("_C.DispatchKeySet")(_private("_C.DispatchKey.FuncTorchBatched"))
-_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
-_any_global_hook = _private("nn.modules.module._has_any_global_hook")
-_NO_FUNCTION_HANDLER = _private("_C._disabled_torch_function_impl")
-_TRACING_TYPES = (
-    _private("_subclasses.fake_tensor.FakeTensor"),
-    _private("_subclasses.functional_tensor.FunctionalTensor"),
-)
-_private("Tensor._version")
-_private(f"nn.Module.{MODULE_CALL}")
-for _name in ("_input_metadata", "_register_hook_dict", "apply", "materialize_grads", "to_save"):
-    _private(f"autograd.Function._backward_cls.{_name}")
-_private("autograd.forward_ad._current_level")
-
-below_vmap = functools.partial(_private("_C._ExcludeDispatchKeyGuard"), _BATCHED)
 saved_tensor_hooks = functools.partial(_saved_tensor_hooks, True)  # the innermost pair, or None
 node_class_of = operator.attrgetter("_backward_cls")
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def in_dual_level() -> bool:
@@ -119,20 +166,52 @@ def innermost_vmap() -> tuple[int, int]:
     return transform.level(), _as_vmap(transform).batchSize()
 
 
+@functools.cache
+def _vmap_keys() -> Any:
+    return _key_set(torch.DispatchKey.FuncTorchBatched)
+
+
+def below_vmap() -> Any:
+    return _without_keys(_vmap_keys())
+
+
 def may_be_differentiated() -> bool:
     """Whether reverse mode, forward mode or a transform could be watching what runs now."""
     return torch.is_grad_enabled() or in_dual_level() or transforms_active()
 
 
+def is_tracer_s(kind: Any) -> bool:
+    """Whether tensors of this class only stand for plain ones while a program is traced."""
+    return issubclass(kind, (_FakeTensor, _FunctionalTensor))
+
+
+def has_function_handler(kind: Any) -> bool:
+    """Whether torch's functions give their results this class, as they do but for parameters."""
+    return kind.__torch_function__ is not _NO_FUNCTION_HANDLER
+
+
+def sets_default_device(mode: Any) -> bool:
+    return type(mode) is _DefaultDeviceMode
+
+
 def redefines_ops(kind: Any) -> bool:
     """Whether a tensor subclass gives torch's ops a meaning of its own, as DTensor does."""
-    if issubclass(kind, _TRACING_TYPES):
+    if is_tracer_s(kind):
         return False
     for base in kind.__mro__[: kind.__mro__.index(Tensor)]:
         handler = base.__dict__.get("__torch_function__", _NO_FUNCTION_HANDLER)
         if handler is not _NO_FUNCTION_HANDLER or "__torch_dispatch__" in base.__dict__:
             return True
     return False
+
+
+def has_dispatch_key(name: str) -> bool:
+    return _dispatch_key(name) is not None
+
+
+def single_level_function() -> Any:
+    """The base class of a Function that a transform has already unwrapped to its own level."""
+    return _SingleLevelFunction() if type(_SingleLevelFunction) is Missing else _SingleLevelFunction
 
 
 def apply_at_one_level(function: Any, *args: Any) -> Any:
@@ -152,19 +231,30 @@ def call_below_autograd(op: Any, args: Sequence[Any], grad_mode: bool, forward_m
         return op(*args)
 
 
+def _skipped_by_dynamo(function: Function, callees: str) -> Function:
+    if _NO_FRAME_STRATEGY is None:
+        strategy = _FrameStrategy(_FrameAction.SKIP, getattr(_FrameAction, callees))
+        _set_frame_strategy(function.__code__, strategy)
+    return function
+
+
+def require_dynamo_support() -> None:
+    """For a call that `torch.compile` is tracing."""
+    if _NO_FRAME_STRATEGY is not None:
+        _NO_FRAME_STRATEGY()
+
+
 def keep_dynamo_out(function: Function) -> Function:
     """Stops Dynamo from compiling `function`, or what it calls, when C++ calls back into it.
 
     `torch.compiler.disable` would import Dynamo, which takes seconds, and slow every call.
     """
-    _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _SKIP))
-    return function
+    return _skipped_by_dynamo(function, "SKIP")
 
 
 def start_no_graph_at(function: Function) -> Function:
     """Dynamo then begins at what `function` calls. Its limit on recompiling is per function."""
-    _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _DEFAULT))
-    return function
+    return _skipped_by_dynamo(function, "DEFAULT")
 
 
 def _push_and_pop(mode: Any) -> None:
@@ -207,11 +297,6 @@ def hooks_saved_tensors() -> bool:
     They may hand back anything, and a recomputation must save the same tensors in any context.
     """
     return saved_tensor_hooks() is not None
-
-
-def is_compiled(module: torch.nn.Module) -> bool:
-    """By its `compile` method."""
-    return module._compiled_call_impl is not None
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

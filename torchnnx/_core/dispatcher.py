@@ -31,7 +31,10 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
         return result
 
     ordinary = nodes.function_of(declared, torch.autograd.Function, forward, True)
-    single_level = nodes.function_of(declared, internals.SingleLevelFunction, forward, True)
+
+    @functools.cache
+    def single_level() -> Any:
+        return nodes.function_of(declared, internals.single_level_function(), forward, True)
 
     def kernel(*flat: Any) -> Any:
         args, transformed = schema.parse(flat), internals.transforms_active()
@@ -43,7 +46,7 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
                 return op.decompose()
         call = (flat, torch.is_grad_enabled(), internals.forward_grad_enabled())
         if transformed:
-            return internals.apply_at_one_level(single_level, *args, call)
+            return internals.apply_at_one_level(single_level(), *args, call)
         # Below a transform, the tensors are often plain. A compiled graph can make dual tensors
         # without the level that the gate looks for.
         if (chosen := way(args)) is DISPATCH or internals.has_tangent(args[schema.tensors]):
@@ -62,6 +65,10 @@ def register(declared: type[Op[Any]]) -> None:
     def parsed(*flat: Any) -> Any:
         return schema.make(*schema.parse(flat))
 
+    def fake(*flat: Any) -> Any:
+        internals.require_dynamo_support()
+        return parsed(*flat).allocate()
+
     kernels: dict[str, Callable[..., Any]] = {
         "CompositeExplicitAutograd": lambda *flat: parsed(*flat).compute(),
         "Autograd": _autograd_kernel(declared, overload),
@@ -73,7 +80,8 @@ def register(declared: type[Op[Any]]) -> None:
     if declared.follows_autocast:
         kernels |= dict.fromkeys(_AUTOCAST_KEYS, lambda *flat: with_casts(overload, flat))
     for key, kernel in kernels.items():
-        LIBRARY.impl(declared.name, internals.hidden_from_dynamo(kernel), key)
-    torch.library.register_fake(overload, lambda *flat: parsed(*flat).allocate(), lib=LIBRARY)
+        if internals.has_dispatch_key(key):
+            LIBRARY.impl(declared.name, internals.hidden_from_dynamo(kernel), key)
+    torch.library.register_fake(overload, fake, lib=LIBRARY)
     if declared.products is not Op.products:
         register_flop_formula(packet, get_raw=True)(lambda *a, **_: 2 * parsed(*a).products())

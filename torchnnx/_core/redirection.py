@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -27,7 +27,15 @@ class Declined(NamedTuple):
 
 
 Ready: TypeAlias = Callable[[], T]  # a call whose arguments have passed their checks
-Route: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Ready[Any] | Declined]
+
+
+class Route(Protocol):
+    """Checks one of torch's calls. `algorithm` is that of the scope, for the convolutions."""
+
+    def __call__(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], algorithm: str = "auto", /
+    ) -> Ready[Any] | Declined: ...
+
 
 # Inside a mode, a table of a lower precedence has no effect.
 CORRECTING, ACCELERATING, OBSERVING = range(3)
@@ -36,6 +44,7 @@ CORRECTING, ACCELERATING, OBSERVING = range(3)
 class Table(NamedTuple):
     routes: Mapping[Any, Route]
     precedence: int
+    algorithm: str = "auto"
 
 
 class _Again(NamedTuple):
@@ -84,7 +93,7 @@ class Redirection(TorchFunctionMode):
     def plan(self, function: Any, args: Sequence[Any], kwargs: Any) -> Ready[Any] | Declined:
         if not is_dynamo_compiling() and not forward_grad_enabled() and self.outside_functions:
             self.follow_reentrant_checkpoints()
-        return self.routes[function](args, kwargs)
+        return self.routes[function](args, kwargs, self.table.algorithm)
 
     def let_past(self, call: Callable[..., Any]) -> None:
         """A function of ours is about to run without this mode."""
@@ -108,29 +117,76 @@ class Redirection(TorchFunctionMode):
                     ctx.run_function = _Again(self.table, call)
 
 
+def _modes() -> list[Any]:
+    """The outermost first."""
+    return [function_mode_at(i) for i in range(function_mode_count())]
+
+
+def _set_modes(modes: Sequence[Any]) -> None:
+    for _ in range(function_mode_count()):
+        internals.pop_function_mode()
+    for mode in modes:
+        internals.push_function_mode(mode)
+
+
+def _place_among(modes: Sequence[Any]) -> tuple[Table | None, int]:
+    """The innermost table in force, and the first of the user's modes that were entered since."""
+    table, place = None, len(modes)
+    for i, mode in enumerate(modes):
+        if isinstance(mode, Redirection):
+            table, place = mode.table, len(modes)
+        elif not internals.sets_default_device(mode):
+            place = min(place, i)
+    return table, place
+
+
+@contextlib.contextmanager
+def beneath_other_modes(*own: TorchFunctionMode) -> Iterator[None]:
+    """Enters modes of ours so that a user's get each call first, as if ours were not there."""
+    modes = _modes()
+    _, place = _place_among(modes)
+    try:
+        _set_modes([*modes[:place], *own, *modes[place:]])
+        yield
+    finally:
+        _set_modes([mode for mode in _modes() if not any(mode is each for each in own)])
+
+
 @keep_dynamo_out
 def redirected(table: Table) -> contextlib.AbstractContextManager[Any]:
     """A scope in which the table, or one that includes it, is in force."""
-    if has_redirection():
-        current = function_mode_at(function_mode_count() - 1).table
-        if current is table or current.precedence > table.precedence:
-            return contextlib.nullcontext()
-    return Redirection(table)
+    if function_mode_count() == 0:
+        return Redirection(table)
+    modes = _modes()
+    current, place = _place_among(modes)
+    if current is not None and (current is table or current.precedence > table.precedence):
+        return contextlib.nullcontext()
+    return Redirection(table) if place == len(modes) else beneath_other_modes(Redirection(table))
+
+
+def is_redirected() -> bool:
+    return any(isinstance(mode, Redirection) for mode in _modes())
+
+
+@contextlib.contextmanager
+def unredirected() -> Iterator[None]:
+    """A scope in which torch's functions are stock's again."""
+    modes = _modes()
+    try:
+        _set_modes([mode for mode in modes if not isinstance(mode, Redirection)])
+        yield
+    finally:
+        _set_modes(modes)
 
 
 def modes_leave_our_ops_alone() -> bool:
-    modes = map(function_mode_at, range(function_mode_count()))
-    return all(isinstance(mode, (Redirection, internals.DefaultDeviceMode)) for mode in modes)
+    return all(isinstance(m, Redirection) or internals.sets_default_device(m) for m in _modes())
 
 
 def has_redirection() -> bool:
     """Whether the innermost mode is one."""
     count = function_mode_count()
     return count > 0 and isinstance(function_mode_at(count - 1), Redirection)
-
-
-def is_in_force(table: Table) -> bool:
-    return has_redirection() and function_mode_at(function_mode_count() - 1).table is table
 
 
 def without_redirection(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:

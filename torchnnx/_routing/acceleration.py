@@ -1,52 +1,70 @@
-"""The scope in which torch's own functions run on our ops."""
+"""The scopes in which torch's own functions run on our ops."""
 
 import contextlib
-import sys
-import weakref
-from collections.abc import Iterator
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
-from torchnnx._base.checks import choice
-from torchnnx._base.internals import MODULE_CALL, start_no_graph_at
+from torchnnx._base.checks import choice, describe
+from torchnnx._base.internals import scoped_generator
 from torchnnx._core.redirection import redirected
+from torchnnx._routing.modules import Mark, keep_nested_paths, set_mark
 from torchnnx._routing.table import ACCELERATED
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+Model = TypeVar("Model", bound=nn.Module)
 
-@contextlib.contextmanager
-def accelerated(*, algorithm: str = "auto") -> Iterator[None]:
+
+class accelerated:
     """Runs each torch call that we have an op for on ours. A context manager, and a decorator.
 
     It holds for this thread alone. A call that we cannot take runs on stock, and `coverage` says
     why. `algorithm` is that of `torchnnx.conv`.
     """
-    with redirected(ACCELERATED[choice("accelerated", "algorithm", algorithm, ACCELERATED)]):
-        yield
+
+    def __init__(self, *, algorithm: str = "auto") -> None:
+        self._algorithm = choice("accelerated", "algorithm", algorithm, ACCELERATED)
+        self._open: list[contextlib.AbstractContextManager[Any]] = []
+        keep_nested_paths()
+
+    def _scope(self) -> contextlib.AbstractContextManager[Any]:
+        return redirected(ACCELERATED[self._algorithm])
+
+    def __enter__(self) -> None:
+        self._open.append(self._scope())
+        self._open[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.pop().__exit__(*error)
+
+    def __call__(self, function: Function) -> Function:
+        def scoped(*args: Any, **kwargs: Any) -> Any:
+            with self._scope():
+                return function(*args, **kwargs)
+
+        if not torch.compiler.is_dynamo_compiling() and inspect.isgeneratorfunction(function):
+            return scoped_generator(self._scope, function)
+        return cast(Function, functools.wraps(function)(scoped))
 
 
-class AcceleratedCall:
-    """What `accelerate` leaves on a module. Pickles name this class.
+def modules_of(function: str, model: nn.Module) -> list[nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function}: model must be a torch.nn.Module, got {describe(model)}")
+    return list(model.modules())
 
-    A pair of hooks could not close the scope after a KeyboardInterrupt, and tools that see hooks
-    or a replaced `forward` behave differently.
+
+def accelerate(model: Model, *, algorithm: str = "auto") -> Model:
+    """Makes each call of `model`, or of any module in it, run under `accelerated()`.
+
+    It works in place, and returns `model`. Every module keeps its class, its hooks and its
+    `state_dict`. `algorithm` is that of `torchnnx.conv`.
     """
-
-    def __init__(self, module: nn.Module | None, algorithm: str) -> None:
-        self.owner = None if module is None else weakref.ref(module)
-        self.algorithm = algorithm
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.owner and self.owner(), self.algorithm)
-
-    @start_no_graph_at
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module: Any = None if self.owner is None else self.owner()
-        if not is_dynamo_compiling():
-            # A shallow copy, as DataParallel and meta-learning libraries make, shares this object.
-            caller = sys._getframe(1).f_locals.get("self")
-            if getattr(caller, MODULE_CALL, None) is self:
-                module = caller
-        with redirected(ACCELERATED[self.algorithm]):
-            return getattr(type(module), MODULE_CALL)(module, *args, **kwargs)
+    algorithm = choice("accelerate", "algorithm", algorithm, ACCELERATED)
+    for module in modules_of("accelerate", model):
+        if not isinstance(module, torch.jit.ScriptModule):  # which runs no Python
+            set_mark(module, Mark(type(module), algorithm))
+    return model

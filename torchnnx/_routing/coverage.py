@@ -10,8 +10,16 @@ from torch import Tensor
 
 from torchnnx._base.checks import describe
 from torchnnx._base.internals import keep_dynamo_out
-from torchnnx._core.redirection import OBSERVING, Declined, Ready, Redirection, Table
-from torchnnx._routing.table import ACCELERATED
+from torchnnx._core.redirection import (
+    OBSERVING,
+    Declined,
+    Ready,
+    Redirection,
+    Table,
+    beneath_other_modes,
+)
+from torchnnx._routing.modules import keep_nested_paths
+from torchnnx._routing.table import ROUTES
 from torchnnx.diff.environment import uncompiled
 
 _NO_OP = "torchnnx has no such op"
@@ -60,7 +68,7 @@ def _may_follow_threads(name: str, args: Sequence[Any], result: Tensor) -> bool:
 
 class _Counting(Redirection):
     def __init__(self) -> None:
-        super().__init__(Table(ACCELERATED["auto"].routes, OBSERVING))
+        super().__init__(Table(ROUTES, OBSERVING))
         self.counts = Coverage()
 
     @keep_dynamo_out
@@ -98,6 +106,7 @@ def coverage(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coverage:
     """
     if not callable(f):
         raise TypeError(f"coverage: f must be callable, got {describe(f)}")
-    with uncompiled, _Counting() as mode:
+    keep_nested_paths()
+    with uncompiled, beneath_other_modes(mode := _Counting()):
         f(*args, **kwargs)
     return mode.counts

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,6 @@ from torchnnx._core.redirection import ACCELERATING, CORRECTING, Declined, Route
 from torchnnx._ops.convolution.public import ALGORITHMS
 from torchnnx.functional import _products
 from torchnnx.functional._activation import in_place_form
-from torchnnx.functional._convolution import CONV, CONV_TRANSPOSE
 from torchnnx.functional._stand_in import route_through
 
 Routes = dict[Any, Route]
@@ -28,27 +27,27 @@ def _route(name: str) -> Route:
 def _reordered(route: Route, *names: str) -> Route:
     """For a spelling whose positional arguments have these names. Only cuDNN reads its flag."""
 
-    def reordered(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def reordered(args: Sequence[Any], kwargs: Mapping[str, Any], _: str = "auto") -> Any:
         named = {**dict(zip(names, args, strict=False)), **kwargs}
         return route((), {name: named[name] for name in named if not name.startswith("cudnn")})
 
     return reordered
 
 
-def _may_be_saved(x: Tensor) -> bool:
-    is_wrapped = not is_dynamo_compiling() and transforms_active()  # which hides `requires_grad`
-    return torch.is_grad_enabled() and (x.requires_grad or is_wrapped)
-
-
 def _on_a_copy(route: Route) -> Route:
     """Stock saves only this op's result, so models go on to change its input: x *= x.sigmoid()."""
 
-    def on_a_copy(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if args and isinstance(args[0], Tensor) and _may_be_saved(args[0]):
-            return route((args[0].clone(), *args[1:]), kwargs)
-        return route(args, kwargs)
+    def check(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        ready = route((x, *args), kwargs)
+        is_wrapped = not is_dynamo_compiling() and transforms_active()
+        if isinstance(ready, Declined) or not (
+            torch.is_grad_enabled() and (x.requires_grad or is_wrapped)
+        ):
+            return ready
+        return lambda: cast(Any, route((x.clone(), *args), kwargs))()
 
-    return on_a_copy
+    copying = route_through(check)
+    return lambda args, kwargs, _="auto": (copying if args else route)(args, kwargs)
 
 
 def _spelled(name: str, route: Route, *namespaces: Any) -> Routes:
@@ -81,29 +80,27 @@ def _threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fa
     return _route("trelu")((input, threshold, inplace), {})
 
 
-def _convolution(algorithm: str) -> Route:
-    def convolution(
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        stride: Any,
-        padding: Any,
-        dilation: Any,
-        transposed: bool,
-        output_padding: Any,
-        groups: int,
-    ) -> Any:
-        if not 3 <= input.ndim == weight.ndim <= 5:
-            return Declined("there are not 1 to 3 spatial axes after a batch axis")
-        forms: Any = CONV_TRANSPOSE if transposed else CONV
-        rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
-        route = forms[algorithm][weight.ndim - 3].route
-        return route((input, weight, bias, stride, padding, *rest), {})
-
-    return route_through(convolution)
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    *,
+    algorithm: str = "auto",
+) -> Any:
+    if not 3 <= input.ndim == weight.ndim <= 5:
+        return Declined("there are not 1 to 3 spatial axes after a batch axis")
+    route = _route(f"conv{'_transpose' * bool(transposed)}{weight.ndim - 2}d")
+    rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
+    return route((input, weight, bias, stride, padding, *rest), {}, algorithm)
 
 
-def _accelerated(algorithm: str) -> Routes:
+def _others() -> Routes:
     routes: Routes = {}
     for name in functional.__all__:
         routes |= _spelled(name, _route(name))
@@ -112,23 +109,21 @@ def _accelerated(algorithm: str) -> Routes:
     for name in ("tanh", "sigmoid"):
         routes |= _spelled(name, _on_a_copy(_route(name)))
     del routes[Tensor.unfold]  # another op of that name
-    for function in (*CONV[algorithm], *CONV_TRANSPOSE[algorithm]):
-        routes |= _spelled(function.__name__, vars(function)["route"])
     for name in ("matmul", "mm", "addmm"):
         route = route_through(getattr(_products, name))
         routes |= _spelled(name, route, torch, Tensor, torch.linalg)
     return {
         **routes,
-        **CORRECTED.routes,
         Tensor.__matmul__: routes[torch.matmul],
         torch.special.expit: routes[torch.sigmoid],
-        torch.convolution: _convolution(algorithm),
+        torch.convolution: route_through(_convolution),
         torch.constant_pad_nd: _reordered(_route("pad"), "input", "pad", "value"),
         **_spelled("threshold", route_through(_threshold)),
         **_spelled("threshold_", route_through(functools.partial(_threshold, inplace=True))),
     }
 
 
-# The ops whose higher derivatives stock lacks or gets wrong.
+# The part of the table whose higher derivatives stock lacks or gets wrong.
 CORRECTED = Table(_corrected(), CORRECTING)
-ACCELERATED = {name: Table(_accelerated(name), ACCELERATING) for name in ALGORITHMS}
+ROUTES: Routes = {**_others(), **CORRECTED.routes}
+ACCELERATED = {algorithm: Table(ROUTES, ACCELERATING, algorithm) for algorithm in ALGORITHMS}

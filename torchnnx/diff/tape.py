@@ -95,7 +95,7 @@ def _public_caller() -> str | None:
     return None
 
 
-def _dropout(function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+def _dropout(function: Any, args: Sequence[Any], kwargs: Any, _: str = "auto") -> Any:
     """As a product with its mask, which is then on the tape."""
     if not (len(args) == 1 and kwargs.get("training") and kwargs.get("p")):
         return Declined("it draws no mask")
@@ -121,7 +121,7 @@ class Tape(TorchFunctionMode):
         with self, Redirection(Table(routes, OBSERVING)):
             return f(self._point)
 
-    def _route(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    def _route(self, function: Any, args: Sequence[Any], kwargs: Any, _: str = "auto") -> Any:
         ready = CORRECTED.routes[function](args, kwargs)
         return ready if isinstance(ready, Declined) else lambda: self._in_name_of(function, ready)
 

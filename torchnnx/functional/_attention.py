@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnnx._base.borrowing import borrowed
 from torchnnx._base.dtypes import FLOATS
 from torchnnx._core.redirection import Ready
 from torchnnx._ops.attention.public import attention, checked_attention
 from torchnnx.functional._convolution import linear
 from torchnnx.functional._normalization import softmax
-from torchnnx.functional._stand_in import borrowed, stand_in, typed_as
+from torchnnx.functional._stand_in import stand_in, typed_as
 
 _WITH_MASKS = (*FLOATS, torch.bool)
 
@@ -41,17 +42,13 @@ scaled_dot_product_attention = stand_in(
     _WITH_MASKS,
 )
 
-_OURS = {
-    "linear": linear,
-    "softmax": softmax,
-    "scaled_dot_product_attention": scaled_dot_product_attention,
-    "has_torch_function": lambda _: False,  # a mode is to see the ops inside
-}
-_OURS |= {
-    name: borrowed(getattr(F, name), **_OURS)
-    for name in ("_in_projection", "_in_projection_packed")
-}
-_borrowed = borrowed(F.multi_head_attention_forward, **_OURS)
+_borrowed = borrowed(
+    F.multi_head_attention_forward,
+    linear=linear,
+    softmax=softmax,
+    scaled_dot_product_attention=scaled_dot_product_attention,
+    has_torch_function=lambda _: False,  # a mode is to see the ops inside
+)
 
 
 def _multi_head_attention_forward(*args: Any, **kwargs: Any) -> Ready[Any]:

@@ -12,7 +12,7 @@ from torchnnx._ops.convolution.dense import check_dense, dense
 from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in, typed_as
 
 
-def _conv(rank: int, algorithm: str) -> Callable[..., Tensor]:
+def _conv(rank: int) -> Callable[..., Tensor]:
     name = f"conv{rank}d"
 
     def conv(
@@ -23,6 +23,8 @@ def _conv(rank: int, algorithm: str) -> Callable[..., Tensor]:
         padding: Padding = 0,
         dilation: Sizes = 1,
         groups: int = 1,
+        *,
+        algorithm: str = "auto",
     ) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.conv`."""
         check_rank(name, "weight", weight, rank + 2)
@@ -34,7 +36,7 @@ def _conv(rank: int, algorithm: str) -> Callable[..., Tensor]:
     return stand_in(name, conv, getattr(F, name))
 
 
-def _conv_transpose(rank: int, algorithm: str) -> Callable[..., Tensor]:
+def _conv_transpose(rank: int) -> Callable[..., Tensor]:
     name = f"conv_transpose{rank}d"
 
     def conv_transpose(
@@ -46,6 +48,8 @@ def _conv_transpose(rank: int, algorithm: str) -> Callable[..., Tensor]:
         output_padding: Sizes = 0,
         groups: int = 1,
         dilation: Sizes = 1,
+        *,
+        algorithm: str = "auto",
     ) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.conv_transpose`."""
         check_rank(name, "weight", weight, rank + 2)
@@ -66,15 +70,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ready[
 
 
 linear = stand_in("linear", _linear, F.linear)
-
-# By algorithm, then by rank less one: stock's signatures have no room for the algorithm.
-CONV, CONV_TRANSPOSE = (
-    {algorithm: [make(rank, algorithm) for rank in (1, 2, 3)] for algorithm in ours.ALGORITHMS}
-    for make in (_conv, _conv_transpose)
-)
-conv1d = typed_as(F.conv1d, CONV["auto"][0])
-conv2d = typed_as(F.conv2d, CONV["auto"][1])
-conv3d = typed_as(F.conv3d, CONV["auto"][2])
-conv_transpose1d = typed_as(F.conv_transpose1d, CONV_TRANSPOSE["auto"][0])
-conv_transpose2d = typed_as(F.conv_transpose2d, CONV_TRANSPOSE["auto"][1])
-conv_transpose3d = typed_as(F.conv_transpose3d, CONV_TRANSPOSE["auto"][2])
+conv1d = typed_as(F.conv1d, _conv(1))
+conv2d = typed_as(F.conv2d, _conv(2))
+conv3d = typed_as(F.conv3d, _conv(3))
+conv_transpose1d = typed_as(F.conv_transpose1d, _conv_transpose(1))
+conv_transpose2d = typed_as(F.conv_transpose2d, _conv_transpose(2))
+conv_transpose3d = typed_as(F.conv_transpose3d, _conv_transpose(3))

@@ -1,10 +1,10 @@
 """What lets a function of ours stand in for stock's, whatever it is called with."""
 
 import functools
+import inspect
 import re
-import types
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, ParamSpec, TypeVar, cast, get_args
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from torchnnx._base.dtypes import FLOATS, as_under_autocast
-from torchnnx._base.internals import PLAIN_TYPES, redefines_ops
+from torchnnx._base.internals import PLAIN_TYPES, has_function_handler, is_tracer_s, redefines_ops
 from torchnnx._core.redirection import Declined, Ready, Route, has_redirection, without_redirection
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,22 +35,58 @@ def _without_kernels(tensor: Tensor, dtypes: Collection[torch.dtype]) -> Decline
     return Declined("a tensor is not dense")
 
 
+def _plain(value: Any) -> Any:
+    """Without the methods that a subclass overrides, which stock's kernels would not call."""
+    is_plain = (
+        not isinstance(value, Tensor) or type(value) in PLAIN_TYPES or is_tracer_s(type(value))
+    )
+    return value if is_plain else Tensor.as_subclass(value, Tensor)
+
+
+def _for_subclass(
+    route: Route, args: Sequence[Any], kwargs: Mapping[str, Any], algorithm: str
+) -> Any:
+    """As in stock, the results take the class of the arguments."""
+    given, plain = [*args, *kwargs.values()], [*map(_plain, (*args, *kwargs.values()))]
+    ready = route(plain[: len(args)], dict(zip(kwargs, plain[len(args) :], strict=True)), algorithm)
+    kinds = [type(each) for each, own in zip(given, plain, strict=True) if each is not own]
+    kinds = [kind for kind in kinds if has_function_handler(kind)]
+    kind = next((k for k in kinds if not any(issubclass(o, k) and o is not k for o in kinds)), None)
+
+    def restored(result: Any) -> Any:
+        if isinstance(result, tuple):
+            return tuple(map(restored, result))
+        result = given[0] if result is plain[0] else result  # changed in place
+        is_done = kind is None or result is None or isinstance(result, kind)
+        return result if is_done else Tensor.as_subclass(result, cast(Any, kind))
+
+    return ready if isinstance(ready, Declined) else lambda: restored(ready())
+
+
 def route_through(check: Callable[..., Any], dtypes: Collection[torch.dtype] = FLOATS) -> Route:
     """`check` takes stock's arguments and only looks at them. It returns the call to make.
 
-    So the choice is made before anything runs, and an error in an op reaches the caller.
+    So the choice is made before anything runs, and an error in an op reaches the caller. A check
+    that has an `algorithm` keyword gets the scope's.
     """
+    takes_algorithm = "algorithm" in (getattr(check, "__kwdefaults__", None) or ())
 
-    def route(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ready[Any] | Declined:
+    def route(args: Sequence[Any], kwargs: Mapping[str, Any], algorithm: str = "auto") -> Any:
+        has_subclass = False
         for value in (*args, *kwargs.values()):
             if isinstance(value, Tensor):
                 if not has_kernels(value, dtypes):
                     return _without_kernels(value, dtypes)
+                has_subclass |= not (type(value) in PLAIN_TYPES or is_tracer_s(type(value)))
             elif isinstance(value, Proxy):
                 return Declined("torch.fx is tracing")
         if torch.jit.is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export()):
             return Declined("TorchScript and ONNX graphs must run without Python")
+        if has_subclass:
+            return _for_subclass(route, args, kwargs, algorithm)
         try:
+            if takes_algorithm:
+                return check(*args, **kwargs, algorithm=algorithm)
             return check(*args, **kwargs)
         except (TypeError, ValueError) as complaint:
             return Declined(complaint.with_traceback(None))
@@ -70,45 +106,40 @@ def stand_in(
     stock: Callable[..., Any] | None,
     dtypes: Collection[torch.dtype] = FLOATS,
 ) -> Callable[Arguments, Result]:
-    """`torchnnx.functional.<name>`: what `check` makes ready, or else `stock`. It has a `route`."""
+    """`torchnnx.functional.<name>`: what `check` makes ready, or else `stock`.
+
+    It has its `route`, and `using(algorithm)` gives the same function with another algorithm.
+    """
     route = route_through(check, dtypes)
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and has_redirection():
-            return without_redirection(function, *args, **kwargs)
-        ready = route(args, kwargs)
-        if not isinstance(ready, Declined):
-            return ready()
-        if proxies := [each for each in (*args, *kwargs.values()) if isinstance(each, Proxy)]:
-            return handle_torch_function(function, proxies, *args, **kwargs)  # as one node
-        if stock is None:
-            return check(*args, **kwargs)()
-        if isinstance(ready.cause, str):
-            return stock(*args, **kwargs)
-        try:
-            return stock(*args, **kwargs)
-        except Exception:  # both sides refuse, and our message says more
-            raise _in_stock_terms(ready.cause, name) from None
+    def using(algorithm: str) -> Any:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling() and has_redirection():
+                return without_redirection(function, *args, **kwargs)
+            ready = route(args, kwargs, algorithm)
+            if not isinstance(ready, Declined):
+                return ready()
+            if proxies := [each for each in (*args, *kwargs.values()) if isinstance(each, Proxy)]:
+                return handle_torch_function(public, proxies, *args, **kwargs)  # as one node
+            if stock is None:
+                return check(*args, **kwargs)()
+            if isinstance(ready.cause, str):
+                return stock(*args, **kwargs)
+            try:
+                return stock(*args, **kwargs)
+            except Exception:  # both sides refuse, and our message says more
+                raise _in_stock_terms(ready.cause, name) from None
 
-    # Dynamo counts recompilations per code object, so each function gets its own.
-    function.__code__ = function.__code__.replace(co_name=name)
+        # Dynamo counts recompilations per code object, so each function gets its own.
+        function.__code__ = function.__code__.replace(co_name=name)
+        return functools.update_wrapper(function, check)
+
     check.__name__, check.__qualname__, check.__module__ = name, name, str(__package__)
     check.__annotations__["return"] = get_args(check.__annotations__["return"])[-1]
-    vars(function)["route"] = route
-    return functools.update_wrapper(function, check)
-
-
-def borrowed(function: Any, **names: Any) -> Any:
-    """A function of torch's with other meanings for some of its global names.
-
-    So its handling of options stays that of the installed release.
-    """
-    scope = {**function.__globals__, **names}
-    del scope["__name__"]  # or Dynamo would look the names up in that module
-    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
-    copy.__kwdefaults__, copy.__doc__ = function.__kwdefaults__, function.__doc__
-    copy.__annotations__ = function.__annotations__
-    return copy
+    public, signature = using("auto"), inspect.signature(check)
+    shown = [each for each in signature.parameters.values() if each.name != "algorithm"]
+    vars(public).update(route=route, using=using, __signature__=signature.replace(parameters=shown))
+    return public
 
 
 def typed_as(stock: Function, ours: Any) -> Function:

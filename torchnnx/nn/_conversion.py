@@ -1,29 +1,19 @@
-"""Switching a whole model to our ops, and back."""
-
-from typing import TypeVar
+"""Giving the modules of a model our classes, and undoing that."""
 
 import torch
 from torch.nn.utils import parametrize
 
 from torchnnx import nn
-from torchnnx._base.checks import choice, describe
-from torchnnx._base.internals import MODULE_CALL
+from torchnnx._base.checks import choice
 from torchnnx._ops.convolution.public import ALGORITHMS
-from torchnnx._routing.acceleration import AcceleratedCall
-from torchnnx.nn._convolution import Convolution
-
-Model = TypeVar("Model", bound=torch.nn.Module)
+from torchnnx._routing.acceleration import Model, modules_of
+from torchnnx._routing.modules import set_mark
+from torchnnx.nn._drop_in import Convolution
 
 _OURS = {
     getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__ if hasattr(torch.nn, name)
 }
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
-
-
-def _modules(function: str, model: torch.nn.Module) -> list[torch.nn.Module]:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"{function}: model must be a torch.nn.Module, got {describe(model)}")
-    return list(model.modules())
 
 
 def _change_class(module: torch.nn.Module, replacements: dict[type, type]) -> bool:
@@ -47,23 +37,10 @@ def convert(model: Model, *, algorithm: str = "auto") -> Model:
     `algorithm` is set on every convolution of ours, converted now or earlier.
     """
     algorithm = choice("convert", "algorithm", algorithm, ALGORITHMS)
-    for module in _modules("convert", model):
+    for module in modules_of("convert", model):
         _change_class(module, _OURS)
         if isinstance(module, Convolution):
             module.algorithm = algorithm
-    return model
-
-
-def accelerate(model: Model, *, algorithm: str = "auto") -> Model:
-    """Makes each call of `model`, or of any module in it, run under `accelerated()`.
-
-    It works in place, and returns `model`. Every module keeps its class, its hooks and its
-    `state_dict`. `algorithm` is that of `torchnnx.conv`.
-    """
-    algorithm = choice("accelerate", "algorithm", algorithm, ALGORITHMS)
-    for module in _modules("accelerate", model):
-        if not isinstance(module, torch.jit.ScriptModule):  # which runs no Python
-            vars(module)[MODULE_CALL] = AcceleratedCall(module, algorithm)
     return model
 
 
@@ -72,9 +49,8 @@ def revert(model: Model) -> Model:
 
     It works in place, and returns `model`.
     """
-    for module in _modules("revert", model):
-        if isinstance(vars(module).get(MODULE_CALL), AcceleratedCall):
-            del vars(module)[MODULE_CALL]
+    for module in modules_of("revert", model):
+        set_mark(module, None)
         was_convolution = isinstance(module, Convolution)
         if _change_class(module, _STOCK) and was_convolution:
             vars(module).pop("algorithm", None)

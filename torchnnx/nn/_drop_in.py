@@ -1,65 +1,115 @@
-"""The base of the modules that replace a stock one."""
+"""A subclass of each stock module that we have the ops for.
 
+It runs stock's own methods, with `torchnnx.functional` as their `F`.
+"""
+
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.fx import Proxy
 
 from torchnnx import functional
-from torchnnx.functional._stand_in import borrowed
+from torchnnx._base.borrowing import borrowed, in_place_of
+from torchnnx._base.checks import choice
+from torchnnx._base.internals import MODULE_CALL
+from torchnnx._core.redirection import redirected
+from torchnnx._ops.convolution.public import ALGORITHMS
+from torchnnx._routing.modules import keep_nested_paths
+from torchnnx._routing.table import CORRECTED
 
-# TorchScript must infer what `forward` returns: for max pooling, that depends on an option.
-# mypy: allow-untyped-defs, allow-incomplete-defs
-
-
-def as_stock_method(method: Any, name: str = "_stock") -> Any:
-    """A copy of `method` under the name that TorchScript will look for."""
-    return types.FunctionType(method.__code__, method.__globals__, name, method.__defaults__)
-
-
-class DropIn(torch.nn.Module):
-    """Listed before a stock class among the bases, it makes `forward` call `_run`.
-
-    TorchScript cannot call into Python, so it gets the stock class's `forward`.
-    """
-
-    _stock: Callable[..., Any]
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls._stock = as_stock_method(super().forward)
-
-    def _run(self, input: Tensor) -> Any:
-        raise NotImplementedError
-
-    def forward(self, input: Tensor):
-        if torch.jit.is_scripting():
-            return self._stock(input)
-        else:
-            return self._run(input)
+_RANKED = """
+    Conv ConvTranspose BatchNorm InstanceNorm MaxPool AvgPool AdaptiveAvgPool
+    ConstantPad ZeroPad ReflectionPad ReplicationPad CircularPad
+"""
+_OTHERS = """
+    Linear Unfold Fold GroupNorm LayerNorm RMSNorm Softmax Softmax2d LogSoftmax MultiheadAttention
+    Upsample UpsamplingNearest2d UpsamplingBilinear2d
+    ReLU ReLU6 LeakyReLU PReLU RReLU ELU CELU SELU GELU SiLU Mish GLU Sigmoid LogSigmoid
+    Hardsigmoid Hardswish Hardtanh Tanh Tanhshrink Softplus Softshrink Softsign
+"""
+_NAMES = [*[f"{name}{rank}d" for name in _RANKED.split() for rank in (1, 2, 3)], *_OTHERS.split()]
 
 
-def as_one_node(module: torch.nn.Module, *args: Any) -> Any:
-    """Under `torch.fx`, a call of a submodule whose `forward` cannot be traced, or else None."""
-    if not isinstance(args[0], Proxy):
-        return None
-    tracer: Any = args[0].tracer
-    path = tracer.path_of_module(module)
-    return tracer.create_proxy("call_module", path, args, {}) if path else None
+class DropIn(nn.Module):
+    """The first base of each. Like a stock module, it is one node of a graph of `torch.fx`."""
 
 
-class Borrowing(DropIn):
-    """Runs the stock class's own `forward`, with `torchnnx.functional` as its `F`."""
+def _call_or_record(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    # A user's subclass is traced through, as it would be with a stock base.
+    if isinstance(first, Proxy) and type(module).__module__ == __package__:
+        tracer: Any = first.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(module), args, kwargs)
+    return getattr(super(DropIn, module), MODULE_CALL)(*args, **kwargs)
 
-    _borrowed: Callable[..., Any]
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls._borrowed = borrowed(cls._stock, F=functional)
+setattr(DropIn, MODULE_CALL, _call_or_record)
 
-    def _run(self, input: Tensor) -> Any:
-        node = as_one_node(self, input)
-        return self._borrowed(input) if node is None else node
+
+class Convolution(DropIn):
+    """Its `algorithm` attribute is passed to `torchnnx.conv` or `conv_transpose`."""
+
+    algorithm = "auto"
+
+
+def _on_our_ops(method: Any) -> Callable[..., Any]:
+    # `Tanh` and `Sigmoid` name their functions in `torch`.
+    ours = borrowed(method, **{"F" if "F" in method.__code__.co_names else "torch": functional})
+    return lambda module, *args, **kwargs: ours(module, *args, **kwargs)
+
+
+def _with_algorithm(method: Any) -> Callable[..., Any]:
+    def namespace(algorithm: str) -> Any:
+        names = {name: getattr(functional, name) for name in functional.__all__}
+        convolutions = {n: f.using(algorithm) for n, f in names.items() if n.startswith("conv")}
+        return types.SimpleNamespace(**names | convolutions)
+
+    forms = {algorithm: borrowed(method, F=namespace(algorithm)) for algorithm in ALGORITHMS}
+
+    def form(module: Convolution) -> Any:
+        return forms[choice(type(module).__name__, "algorithm", module.algorithm, forms)]
+
+    return lambda module, *args, **kwargs: form(module)(module, *args, **kwargs)
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """Only under a mode does stock's method leave out its fused kernel for inference."""
+    keep_nested_paths()
+    with redirected(CORRECTED):
+        return nn.MultiheadAttention.forward(*args, **kwargs)
+
+
+def _methods(stock: Any, make: Callable[[Any], Callable[..., Any]]) -> dict[str, Any]:
+    """Ours for each method that calls the module's op. Subclasses call these too."""
+    found = dict(inspect.getmembers(stock, inspect.isfunction))
+    names = [name for name, method in found.items() if "F" in method.__code__.co_names]
+    return {name: in_place_of(found[name], make(found[name])) for name in names or ["forward"]}
+
+
+def _drop_in(name: str) -> type[nn.Module]:
+    stock = getattr(nn, name)
+    base = Convolution if name.startswith("Conv") else DropIn
+    if stock is nn.MultiheadAttention:
+        call = _attention
+        methods = {"forward": in_place_of(stock.forward, lambda *a, **k: call(*a, **k))}
+    else:
+        methods = _methods(stock, _with_algorithm if base is Convolution else _on_our_ops)
+    return type(name, (base, stock), {"__doc__": f"`torch.nn.{name}`, on our ops.", **methods})
+
+
+def _lazy(ours: type[nn.Module], stock: Any) -> type[nn.Module]:
+    """Stock's lazy norms do not derive from the class that they become."""
+    own = {name: value for name, value in vars(ours).items() if inspect.isfunction(value)}
+    bases = (ours if issubclass(stock, stock.cls_to_become) else DropIn, stock)
+    doc = f"Becomes a `{ours.__name__}` when it first runs."
+    return type(stock.__name__, bases, {**own, "__doc__": doc, "cls_to_become": ours})
+
+
+MODULES = {name: _drop_in(name) for name in _NAMES}
+for _name in _NAMES:
+    if _stock := getattr(torch.nn, f"Lazy{_name}", None):
+        MODULES[_stock.__name__] = _lazy(MODULES[_name], _stock)

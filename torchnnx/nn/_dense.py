@@ -1,4 +1,4 @@
-"""`Linear`, and `Dense`, which fuses it with an activation."""
+"""`Dense`: a linear layer fused with an activation."""
 
 from typing import Any
 
@@ -9,20 +9,6 @@ from torchnnx import functional
 from torchnnx._ops.activation.public import Activation, check_activation
 from torchnnx._ops.convolution.dense import dense
 from torchnnx.functional._stand_in import has_kernels
-from torchnnx.nn._drop_in import DropIn
-
-
-class Linear(DropIn, nn.Linear):
-    """`torch.nn.Linear`, computed by `torchnnx.dense`."""
-
-    def _run(self, input: Tensor) -> Tensor:
-        return functional.linear(input, self.weight, self.bias)
-
-
-class LazyLinear(Linear, nn.LazyLinear):
-    """Becomes a `Linear` when it first runs."""
-
-    cls_to_become = Linear
 
 
 class Dense(nn.Linear):

@@ -1,0 +1,133 @@
+"""How a call of an accelerated module comes to run in a scope.
+
+The module only holds a mark. The methods of its class are wrapped, once, to look for that mark, so
+unmarked modules run as before. A wrapper kept on the module itself would be shared by its shallow
+copies, and would run them with the original's weights. A pair of hooks could not close the scope
+after a KeyboardInterrupt, and tools behave differently where they see hooks.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from torchnnx._base import internals
+from torchnnx._base.borrowing import in_place_of
+from torchnnx._base.internals import MODULE_CALL
+from torchnnx._core.redirection import is_redirected, redirected, unredirected
+from torchnnx._routing.table import ACCELERATED
+
+MARK = "_torchnnx"  # the attribute of a module, and of a method that looks for it
+
+
+class Mark:
+    """Pickles name this class. A copy of it wraps the methods of `kind` in its own process."""
+
+    def __init__(self, kind: type, algorithm: str) -> None:
+        keep_nested_paths()
+        # Lazy and parametrized modules change their class, but not the one that has `forward`.
+        base = next(each for each in kind.__mro__ if "forward" in vars(each))
+        if base is not nn.Module and inspect.isfunction(vars(base)["forward"]):
+            _look_for_mark(base, "forward")
+            kind = base if issubclass(base, nn.Module) else kind
+        # A GraphModule has a class of its own, which no pickle can name.
+        self.kind = torch.fx.GraphModule if issubclass(kind, torch.fx.GraphModule) else kind
+        self.algorithm = algorithm
+        _look_for_mark(self.kind, MODULE_CALL)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.kind, self.algorithm)
+
+    @internals.start_no_graph_at
+    def run(self, method: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        with redirected(ACCELERATED[self.algorithm]):
+            return method(module, *args, **kwargs)
+
+
+def _look_for_mark(kind: type, name: str) -> None:
+    method = getattr(kind, name)
+
+    def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        mark = module.__dict__.get("_torchnnx")
+        if mark is None:
+            return method(module, *args, **kwargs)
+        return mark.run(method, module, args, kwargs)
+
+    if unwrapped(method) is method:
+        wrapped = in_place_of(method, wrapper)
+        vars(wrapped)[MARK] = wrapped.__code__
+        setattr(kind, name, wrapped if name == "forward" else internals.start_no_graph_at(wrapped))
+
+
+def unwrapped(method: Any) -> Any:
+    """A method as its class had it before any module of that class was accelerated."""
+    # `functools.wraps` copies attributes, so another wrapper may have the mark too.
+    is_ours = hasattr(method, MARK) and getattr(method, MARK) is getattr(method, "__code__", None)
+    return method.__wrapped__ if is_ours else method
+
+
+def set_mark(module: nn.Module, mark: Mark | None) -> None:
+    holders = [vars(module)]
+    if isinstance(module, torch.fx.GraphModule):
+        holders.append(module.meta.setdefault(internals.KEPT_IN_COPIES, {}))
+    for holder in holders:
+        holder.pop(MARK, None)
+        holder.update({} if mark is None else {MARK: mark})
+
+
+def mark_of_format_2(owner: nn.Module | None, algorithm: str) -> Mark:
+    """Release 0.2 stored a call of this under `_call_impl`. The mark moves as the module loads."""
+    kind: Any = nn.Module if owner is None else type(owner)
+    set_state = kind.__setstate__
+
+    def __setstate__(module: nn.Module, state: dict[str, Any]) -> None:
+        set_state(module, state)
+        if isinstance(vars(module).get(MODULE_CALL), Mark):
+            set_mark(module, Mark(type(module), vars(module).pop(MODULE_CALL).algorithm))
+
+    if set_state.__module__ != __name__:
+        kind.__setstate__ = __setstate__
+    return Mark(kind, algorithm)
+
+
+def _uses_nested_tensors(module: Any, arguments: dict[str, Any]) -> bool:
+    _, x, *_ = arguments.values()
+    if getattr(x, "is_nested", False):
+        return True
+    # Where nothing needs a derivative, an encoder packs padded sequences and pads them with zeros.
+    if not getattr(module, "use_nested_tensor", False) or module.layers[0].training:
+        return False
+    if arguments.get("src_key_padding_mask") is None or arguments.get("mask") is not None:
+        return False
+    tensors = (x, *module.layers[0].parameters())
+    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    return not (needs_gradient or internals.transforms_active() or internals.in_dual_level())
+
+
+def _keep_nested_path(kind: Any) -> None:
+    method, signature = kind.forward, inspect.signature(kind.forward)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and is_redirected() and not args[0].training:
+            try:
+                arguments = signature.bind(*args, **kwargs).arguments
+            except TypeError:
+                return method(*args, **kwargs)  # which raises it in stock's words
+            if _uses_nested_tensors(args[0], arguments):
+                with unredirected():
+                    return method(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    kind.forward = in_place_of(method, lambda *args, **kwargs: forward(*args, **kwargs))
+
+
+_WITH_NESTED_PATHS = [nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder]
+
+
+def keep_nested_paths() -> None:
+    """Under any mode, stock's transformers leave their only path that takes nested tensors."""
+    while not is_dynamo_compiling() and _WITH_NESTED_PATHS:
+        _keep_nested_path(_WITH_NESTED_PATHS.pop())
