@@ -3,6 +3,7 @@
 PYTHONPATH=tests python tests/release/write.py tests/release/format-N
 """
 
+import copy
 import inspect
 import io
 import json
@@ -13,63 +14,10 @@ from pathlib import Path
 
 import torch
 from support import release_specimens as specimens
-from support.direct_calls import CALLS
 
 import torchnnx
 
-PACKAGES = [torchnnx, torchnnx.nn, torchnnx.functional, torchnnx.diff]
-OPS = sorted(
-    name.removeprefix("torchnnx::")
-    for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("torchnnx::")
-)
-
-# Calls that differ from the op's entry in CALLS, where that has no derivative or misses a case.
-VARIATIONS = {
-    "activation": [{}, {"name": "celu", "order": 0, "parameter_order": 1}],
-    "conv": [{}, {"bias": None, "channels_last": True, "algorithm": "im2col"}],
-    "conv_act_output": [{"name": "leaky_relu", "first": 0.25, "parameter": None}],
-    "meanpool": [{}, {"include_padding": False}, {"divisor": 5}],
-    "power_gather": [{}, {"values": None, "scale": None, "odd": False}],
-    "taylor": [{"axis": -2}],
-}
-
-
-class EveryOp(torch.nn.Module):
-    """Calls each op directly. Those of max pooling pass their winners on, as in any graph."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = {
-            f"{op}_{number}": (op, CALLS[op] | changes)
-            for op in OPS
-            for number, changes in enumerate(VARIATIONS.get(op, [{}]))
-        }
-
-    def shapes(self):
-        return {
-            f"{label}_{name}": value
-            for label, (_, call) in self.calls.items()
-            for name, value in call.items()
-            if isinstance(value, tuple) and name != "winners"
-        }
-
-    def forward(self, inputs):
-        ops, outputs = torch.ops.torchnnx, {}
-        for label, (op, call) in self.calls.items():
-            call = {name: inputs.get(f"{label}_{name}", value) for name, value in call.items()}
-            if "winners" in call:
-                x = call.get("x", inputs["maxpool_0_x"])
-                call["winners"] = ops.maxpool(x, call["window"], call["channels_last"])[1]
-            if call.get("scale") is not None:
-                call["scale"] = call["scale"].detach().abs() + 1
-            if call.get("name") == "celu":
-                call["parameter"] = call["parameter"].abs() + 1
-            result = getattr(ops, op)(**call)
-            for number, output in enumerate(result if isinstance(result, tuple) else [result]):
-                if output.dtype != torch.uint8:  # how winners are encoded is no promise
-                    outputs[f"{label}_{number}"] = output
-        return outputs
+PACKAGES = [torchnnx, torchnnx.nn, torchnnx.functional]
 
 
 def random_inputs(shapes):
@@ -83,9 +31,12 @@ def random_inputs(shapes):
 def store(path, save, value):
     """torch writes zip archives without compression, but reads compressed ones too."""
     save(value, plain := io.BytesIO())
-    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as copy:
+    with (
+        zipfile.ZipFile(plain) as source,
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
         for name in source.namelist():
-            copy.writestr(name, source.read(name))
+            packed.writestr(name, source.read(name))
 
 
 def store_program(folder, name, module, inputs, **options):
@@ -97,7 +48,6 @@ def store_program(folder, name, module, inputs, **options):
     expected = specimens.results(module, inputs)
     assert all(x.isfinite().all() for part in expected.values() for x in part.values())
     store(folder / f"{name}-results.pt", torch.save, {"inputs": inputs, "expected": expected})
-    return specimens.ops_named_in(program)
 
 
 def store_model(folder):
@@ -116,20 +66,22 @@ def store_model(folder):
     store_program(folder, "model", module, inputs, dynamic_shapes=(any_batch,))
 
 
-def public_paths():
-    """Each name in a package's `__all__`, and the same in the public module that defines it."""
-    paths = set()
-    for package in PACKAGES:
-        for name in package.__all__:
-            paths.add(f"{package.__name__}:{name}")
-            home = getattr(getattr(package, name), "__module__", package.__name__)
-            if "._" not in home:
-                paths.add(f"{home}:{name}")
-    return sorted(paths)
+def store_accelerated(folder):
+    networks = specimens.networks()
+    model = torch.nn.ModuleDict({name: network for name, (network, _) in networks.items()})
+    torchnnx.accelerate(model.double().eval())
+    torchnnx.accelerate(model["image"], algorithm="direct")
+    shapes = {name: shape for name, (_, shape) in networks.items()}
+    # A shallow copy with weights of its own, as meta-learning libraries make.
+    twin, shapes["twin"] = copy.copy(model["linear"]), shapes["linear"]
+    twin._parameters = {n: torch.nn.Parameter(-p.detach()) for n, p in twin.named_parameters()}
+    model["twin"] = twin
+    store(folder / "accelerated.pt", torch.save, model)
+    store_program(folder, "accelerated", specimens.SideBySide(model), random_inputs(shapes))
 
 
 def store_interface(folder):
-    paths = public_paths()
+    paths = sorted(f"{package.__name__}:{name}" for package in PACKAGES for name in package.__all__)
     callables = {path: value for path in paths if callable(value := specimens.find(path))}
     (folder / "references.pickle").write_bytes(pickle.dumps(callables))
 
@@ -142,8 +94,6 @@ def store_interface(folder):
         "signatures": {
             path: specimens.parameters(specimens.find(path)) for path in sorted(paths + methods)
         },
-        "exports": {package.__name__: sorted(package.__all__) for package in PACKAGES},
-        "schemas": {op: str(getattr(torch.ops.torchnnx, op).default._schema) for op in OPS},
         "flags": {"bench": specimens.flags("bench")},
     }
     for name, table in tables.items():
@@ -155,9 +105,7 @@ def main(folder):
     folder.mkdir()  # a stored format is never rewritten
     torch.manual_seed(0)
     store_model(folder)
-    every_op = EveryOp()
-    named = store_program(folder, "ops", every_op, random_inputs(every_op.shapes()))
-    assert named == set(OPS)
+    store_accelerated(folder)
     store_interface(folder)
 
 

@@ -1,6 +1,6 @@
 """What tests/release/write.py stores, and how its tests read the stored things.
 
-Add to `layers` freely, but change nothing here: each stored format is compared with it.
+Add to `layers` and `networks` freely, but change nothing: each stored format is compared with it.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import io
 import re
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import torchnnx
@@ -35,11 +36,28 @@ def layers():
             "LazyConvTranspose": (1, 2, 2, 1),
             "MaxPool": (2, 2, 1),
             "AvgPool": (2, 2, 1),
+            "AdaptiveAvgPool": (2,),
+            "BatchNorm": (2,),
+            "InstanceNorm": (2, 1e-5, 0.1, True),
+            "LazyBatchNorm": (),
+            "LazyInstanceNorm": (),
+            "ConstantPad": (1, 0.5),
+            **{f"{mode}Pad": (1,) for mode in ("Zero", "Reflection", "Replication", "Circular")},
         }.items():
             table[f"{kind}{rank}d"] = getattr(nn, f"{kind}{rank}d")(*arguments), shape
     return table | {
         "Linear": (nn.Linear(3, 2), ROWS),
         "LazyLinear": (nn.LazyLinear(2), ROWS),
+        "GroupNorm": (nn.GroupNorm(1, 2), IMAGE),
+        "LayerNorm": (nn.LayerNorm(3), ROWS),
+        "RMSNorm": (nn.RMSNorm(3), ROWS),
+        "Softmax": (nn.Softmax(1), LINE),
+        "Softmax2d": (nn.Softmax2d(), IMAGE),
+        "LogSoftmax": (nn.LogSoftmax(1), ROWS),
+        "Upsample": (nn.Upsample(scale_factor=1.5, mode="bicubic"), IMAGE),
+        "UpsamplingNearest2d": (nn.UpsamplingNearest2d(scale_factor=2), IMAGE),
+        "UpsamplingBilinear2d": (nn.UpsamplingBilinear2d((5, 2)), IMAGE),
+        "attention": (nn.TransformerEncoderLayer(5, 1, 4), LINE),
         "Unfold": (nn.Unfold(2), IMAGE),
         "Fold": (nn.Fold((3, 3), 2), (2, 4, 4)),
         "GLU": (nn.GLU(1), LINE),
@@ -57,6 +75,31 @@ def layers():
         "dense_with_module": (ours.Dense(3, 2, nn.PReLU(2)), ROWS),
         "dense_with_function": (ours.Dense(3, 2, torchnnx.gelu), ROWS),
         "dense_with_functional": (ours.Dense(3, 2, torchnnx.functional.silu), ROWS),
+    }
+
+
+class Functions(nn.Module):
+    """Options that no stock module has, and a derivative inside `forward`."""
+
+    def forward(self, x):
+        y = F.scaled_dot_product_attention(x, x[:, :1], x[:, 1:], is_causal=True, enable_gqa=True)
+        y = F.interpolate(y, (3, 2), mode="bilinear", antialias=True)
+        z, slope = torch.func.jvp(lambda y: F.layer_norm(y.sin().flatten(2), (6,)), (y,), (y,))
+        return F.interpolate(z + slope, 4, mode="nearest-exact") @ x[0, 0]
+
+
+def networks():
+    """Stock models to accelerate, each with the shape of its input."""
+    image = nn.Sequential(
+        *(nn.Conv2d(2, 4, 3, padding=1, padding_mode="circular"), nn.BatchNorm2d(4), nn.SiLU()),
+        *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.GroupNorm(2, 4), nn.MaxPool2d(2)),
+        *(nn.InstanceNorm2d(4), nn.AdaptiveAvgPool2d((3, 2)), nn.RMSNorm(2), nn.LogSoftmax(1)),
+    )
+    return {
+        "image": (image, IMAGE),
+        "encoder": (nn.TransformerEncoderLayer(4, 2, 8, activation="gelu"), (3, 2, 4)),
+        "functions": (Functions(), IMAGE),
+        "linear": (nn.Linear(3, 2), ROWS),
     }
 
 
@@ -125,8 +168,3 @@ def flags(*command):
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
         main([*command, "--help"])
     return sorted(set(re.findall(r"--\w[\w-]*", output.getvalue())))
-
-
-def ops_named_in(program):
-    targets = (str(node.target).split(".") for node in program.graph.nodes)
-    return {parts[1] for parts in targets if parts[0] == "torchnnx"}
