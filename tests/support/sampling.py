@@ -8,6 +8,9 @@ import os
 # ci/nightly sets it. A test that draws its cases reads this to choose how many.
 FULL = os.environ.get("TORCHNNX_TEST_FULL", "") not in ("", "0")
 
+# ci/setup sets it to the commit, so that each commit tries other cases, and a rerun the same ones.
+SEED = os.environ.get("TORCHNNX_TEST_SEED", "")
+
 # Of the cases that run on the CPU variant in use, the share that runs on each other one.
 SHARE_ON_OTHER_VARIANTS = 1 / 6
 
@@ -17,9 +20,11 @@ def _parameters(item):
 
 
 def _varied_first(cases):
-    """A fixed shuffle, in which the cases that bring a parameter's value in come first."""
+    """A shuffle by the seed, in which the cases that bring a parameter's value in come first."""
     seen, varied, repeats = set(), [], []
-    for case in sorted(cases, key=lambda case: hashlib.sha256(case.nodeid.encode()).digest()):
+    for case in sorted(
+        cases, key=lambda case: hashlib.sha256(f"{SEED}{case.nodeid}".encode()).digest()
+    ):
         values = {(name, id(value)) for name, value in _parameters(case).items()}
         (repeats if values <= seen else varied).append(case)
         seen |= values

@@ -33,22 +33,32 @@ class Missing:
         raise RuntimeError(self.message)
 
 
+def find(path: str, feature: str = "") -> Any:
+    """What is at a path below `torch`. A colon ends the name of a module to import first."""
+    module, _, name = path.rpartition(":")
+    try:
+        root = importlib.import_module(f"torch.{module}") if module else torch
+        return operator.attrgetter(name)(root)
+    except (AttributeError, ImportError):
+        return Missing(feature, path.replace(":", "."))
+
+
+def _present(found: Any) -> Any:
+    """For a name that is used without being called."""
+    return found() if type(found) is Missing else found
+
+
 def _needed_for(feature: str, *, is_essential: bool = False) -> Callable[[str], Any]:
-    """What looks up the names of one group. A colon ends the name of a module to import first."""
+    """What looks up the names of one group."""
 
-    def find(path: str) -> Any:
+    def private(path: str) -> Any:
         GROUPS.setdefault(feature, []).append(path)
-        module, _, name = path.rpartition(":")
-        try:
-            root = importlib.import_module(f"torch.{module}") if module else torch
-            return operator.attrgetter(name)(root)
-        except (AttributeError, ImportError):
-            missing = Missing(feature, path.replace(":", "."))
-        if is_essential:
-            raise ImportError(missing.message)
-        return missing
+        found = find(path, feature)
+        if is_essential and type(found) is Missing:
+            raise ImportError(found.message)
+        return found
 
-    return find
+    return private
 
 
 _private = _needed_for("every op", is_essential=True)
@@ -103,7 +113,6 @@ _private = _needed_for("the profiler")
 profiler_event = _private("_C._profiler._RecordFunctionFast")
 
 _private = _needed_for("tensor subclasses")
-without_subclasses = _private("_C.DisableTorchFunctionSubclass")
 _NO_FUNCTION_HANDLER = _private("_C._disabled_torch_function_impl")
 _FakeTensor = _private("_subclasses.fake_tensor.FakeTensor")
 _FunctionalTensor = _private("_subclasses.functional_tensor.FunctionalTensor")
@@ -182,12 +191,12 @@ def may_be_differentiated() -> bool:
 
 def is_tracer_s(kind: Any) -> bool:
     """Whether tensors of this class only stand for plain ones while a program is traced."""
-    return issubclass(kind, (_FakeTensor, _FunctionalTensor))
+    return issubclass(kind, (_present(_FakeTensor), _present(_FunctionalTensor)))
 
 
 def has_function_handler(kind: Any) -> bool:
     """Whether torch's functions give their results this class, as they do but for parameters."""
-    return kind.__torch_function__ is not _NO_FUNCTION_HANDLER
+    return kind.__torch_function__ is not _present(_NO_FUNCTION_HANDLER)
 
 
 def sets_default_device(mode: Any) -> bool:
@@ -211,7 +220,7 @@ def has_dispatch_key(name: str) -> bool:
 
 def single_level_function() -> Any:
     """The base class of a Function that a transform has already unwrapped to its own level."""
-    return _SingleLevelFunction() if type(_SingleLevelFunction) is Missing else _SingleLevelFunction
+    return _present(_SingleLevelFunction)
 
 
 def apply_at_one_level(function: Any, *args: Any) -> Any:
