@@ -24,23 +24,21 @@ def draw(rows: Rows) -> None:
         cases = [case["ratio"] for case in row["cases"].values()]
         mean = axes.barh(place, row["ratio"] - 1, left=1, height=0.6, color="#9ecae1")
         (dots,) = axes.plot(cases, [place] * len(cases), ".", color="#08519c", markersize=5)
-        if row["target"]:
-            (target,) = axes.plot(row["target"], place, "|", color="#d94801", markersize=13, mew=2)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="stock PyTorch's time over torchnnx's", ylim=(len(shown), -1))
     ticks = [0.5, 1, 2, 4, 8, 16]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_yticks(range(len(shown)), [row["name"] for row in shown])
     axes.minorticks_off()
-    labels = ["geometric mean", "one case", "target"]
-    figure.legend([mean, dots, target], labels, loc="outside upper right", ncols=3, frameon=False)
+    labels = ["geometric mean", "one case"]
+    figure.legend([mean, dots], labels, loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(Path(__file__).parents[1] / "performance.png", dpi=100)
 
 
 def print_table(rows: Rows, single: Rows) -> None:
     runs = "All threads | One thread"
-    print(f"| Row | Target | {runs} | Cases, with their share of the limit |")
-    print("|---|--:|--:|--:|---|")
+    print(f"| Row | {runs} | Cases, with their share of the limit |")
+    print("|---|--:|--:|---|")
     for name, row in rows.items():
         cases = [
             f"{case_name} {case['ratio']:.2f}"
@@ -49,20 +47,18 @@ def print_table(rows: Rows, single: Rows) -> None:
         ]
         lowest = min(case["ratio"] for case in row["cases"].values())
         listed = "; ".join(cases) if len(cases) < 10 else f"{len(cases)} layers, from {lowest:.2f}"
-        target = f"{row['target']:.3g}" if row["target"] else ""
         ratios = f"**{row['ratio']:.2f}** | {single[name]['ratio']:.2f}"
-        print(f"| {name} | {target} | {ratios} | {listed} |")
+        print(f"| {name} | {ratios} | {listed} |")
 
 
 def print_pdes(rows: Rows, single: Rows) -> None:
-    print("\n| Step | Target | Speed-up | One thread | Free-form | Compiled | Peak MiB |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("\n| Step | Speed-up | One thread | Free-form | Compiled | Peak MiB |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name, row in rows.items():
         (case,) = row["cases"].values()
         peers = {peer: f"{case['ratio'] / ratio:.2f}" for peer, ratio in case["peers"].items()}
         cells = [
             name.removeprefix("PDE: "),
-            f"{row['target']:.3g}" if row["target"] else "",
             f"**{row['ratio']:.2f}**",
             f"{single[name]['ratio']:.2f}",
             peers.get("free-form", ""),
