@@ -8,7 +8,7 @@ namespace torchnnx::bindings {
 // `results` are the value, then the gradients of x, the weight and the bias. `point` and
 // `direction` list those three. `layout` is the contract's blocks, rows, columns, width and repeat.
 template <class Kernel>
-void normalize(const std::array<OptionalTensor, 4>& results, const Tensor& statistics,
+void normalize(const std::array<OptionalTensor, 4>& results, const OptionalTensor& statistics,
                const std::array<OptionalTensor, 3>& point, const OptionalTensor& cotangent,
                const std::optional<std::array<OptionalTensor, 3>>& direction,
                const std::array<int64_t, 5>& layout, const std::string& form, double eps) {
@@ -16,7 +16,14 @@ void normalize(const std::array<OptionalTensor, 4>& results, const Tensor& stati
   const Tensor& x = *point[0];
   const Call call(Kernel::name(), x);
   call.require_floating();
-  static const std::string kForms[] = {"standardize", "rms", "fixed", "softmax", "log_softmax"};
+  static const std::string kForms[] = {"standardize",
+                                       "rms",
+                                       "fixed",
+                                       "softmax",
+                                       "log_softmax",
+                                       "softmax_slope",
+                                       "softmax_slope_moved",
+                                       "log_softmax_slope"};
   const auto named = std::find(std::begin(kForms), std::end(kForms), form);
   call.require(named != std::end(kForms), "the form", "is unknown");
 
@@ -47,6 +54,9 @@ void normalize(const std::array<OptionalTensor, 4>& results, const Tensor& stati
     call.require(!tensor || op.form < NormForm::softmax, name, "has no place in a softmax");
     return data(tensor, name, wide, op.parameters());
   };
+  const bool is_slope = op.form >= NormForm::softmax_slope;
+  call.require(is_slope ? cotangent.has_value() : statistics.has_value(),
+               is_slope ? "the cotangent" : "the statistics", "must be given");
   op.statistics = data(statistics, "the statistics", wide, kStatistics * op.blocks * op.groups());
   op.x = like_x(x, "x");
   op.weight = parameter(point[1], "weight");

@@ -13,7 +13,22 @@
 namespace torchnnx {
 
 // `fixed` standardizes by a mean and a variance that it finds in the statistics.
-enum class NormForm { standardize, rms, fixed, softmax, log_softmax };
+//
+// The slopes are the pullbacks of softmax and its logarithm as functions of the result, which takes
+// the place of x. They need a cotangent and no statistics. With a direction, they give the
+// gradients of <direction, pullback>: `value` is that by the cotangent, and `gradient` that by the
+// result. But softmax_slope_moved gives only the pullback's own derivative along the result, as
+// `gradient`.
+enum class NormForm {
+  standardize,
+  rms,
+  fixed,
+  softmax,
+  log_softmax,
+  softmax_slope,
+  softmax_slope_moved,
+  log_softmax_slope,
+};
 
 enum class NormMode {
   value,        // value = f(x), and the statistics
@@ -28,8 +43,8 @@ enum class NormMode {
 // logarithm x + shift + lift.
 enum Statistic { kScale, kShift, kGain, kLift, kMean, kVariance, kStatistics };
 
-// Any pointer but `x` and `statistics` may be null: a weight is then 1, another operand 0, and a
-// result unwanted. Softmax has no parameters.
+// Any pointer but `x` and needed statistics may be null: a weight is then 1, another operand 0, and
+// a result unwanted. Softmax has no parameters.
 struct Normalization {
   NormForm form;
   NormMode mode;

@@ -76,22 +76,12 @@ def test_a_negative_slope():
         torchnnx.relu,
         lambda x: torchnnx.bias_act(x, torch.ones(3).double(), "relu"),
         lambda x: torchnnx.relu(x, inplace=True),
-        lambda x: torchnnx.relu6(x, inplace=True),
         lambda x: torchnnx.leaky_relu(x, 0.2, inplace=True),
     ],
 )
 def test_these_keep_only_their_output(function):
     saved, y = saved_by(function, random(2, 3, requires_grad=True).clone())
     assert saved == [y.data_ptr()]
-
-
-def test_smooth_activations_keep_only_their_input():
-    x = random(4, requires_grad=True).clone()
-    assert saved_by(torchnnx.tanh, x)[0] == [x.data_ptr()]
-    y = torchnnx.tanh(x)
-    x += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        y.sum().backward()
 
 
 @each_kind

@@ -112,12 +112,18 @@ def test_a_fully_masked_row_is_zero_at_every_order(additive):
 
 @pytest.mark.parametrize("operand", range(3))
 @pytest.mark.parametrize("row", [0, 100, 149])
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_nan_spreads_as_in_the_formula(operand, row, is_causal):
+def test_nan_spreads_as_in_the_formula(operand, row):
     inputs = [*random(3, 2, 150, 3)]
     inputs[operand][1, row, 1] = math.nan
-    functions = [functools.partial(s.attention, is_causal=is_causal) for s in (nx, formulas)]
-    assert_close(*[f(*inputs) for f in functions], equal_nan=True)
+    assert_close(nx.attention(*inputs), formulas.attention(*inputs), equal_nan=True)
+
+
+@pytest.mark.parametrize("row", [1, 100, 149])
+def test_a_later_key_that_is_nan_stays_hidden(row):
+    query, key, value = random(3, 1, 2, 150, 3)
+    expected = formulas.attention(query, key, value, is_causal=True)
+    key[..., row, 1] = expected[..., row:, :] = math.nan
+    assert_close(nx.attention(query, key, value, is_causal=True), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("p", [0.3, 1.0])

@@ -120,12 +120,11 @@ def test_the_result_can_be_changed_in_place_where_stock_s_can(case):
         inputs = case.inputs(requires_grad=True)
         return torch.autograd.grad(f(*inputs).mul_(3).cos().sum(), inputs)
 
-    expected = gradients(lambda *inputs: case.stock(*inputs).clone())
-    try:
-        torch.testing.assert_close(gradients(case.ours), expected)
-    except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
-        assert "relu" in case.name or case.name == "lpnormpool"
+    if len(case.shapes) in case.free_to_change((True,) * len(case.shapes)):
+        torch.testing.assert_close(gradients(case.ours), gradients(case.stock))
+    else:  # a change is noticed, or else harmless: the test above
+        with pytest.raises(RuntimeError, match="inplace"):
+            gradients(case.stock)
 
 
 class Tagged(torch.Tensor):

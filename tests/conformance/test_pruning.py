@@ -1,13 +1,13 @@
 """A backward pass runs no kernel for a gradient that is unwanted or known to be zero."""
 
 import collections
-import copy
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.critic import make_critic, make_images, scores_and_penalty
-from support.helpers import RecordedOps
+from support.helpers import DEVICE, RecordedOps
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint_sequential
 
@@ -68,8 +68,7 @@ def test_no_zeros_are_made_where_a_real_gradient_arrives():
 
 
 def test_gradients_that_nobody_asked_for_are_not_computed(launches):
-    # Enough images that each gradient takes longer than asking whether it is wanted.
-    critic, images = three_convolutions(), make_images(256).requires_grad_()
+    critic, images = three_convolutions(), make_images().requires_grad_()
     loss = critic(images).square().sum()
     assert launches() == (3, 0, 0)
     for asked, expected in (
@@ -82,23 +81,6 @@ def test_gradients_that_nobody_asked_for_are_not_computed(launches):
         assert launches() == expected
         loss.backward(inputs=asked, retain_graph=True)
         assert launches() == expected
-
-
-def test_a_pass_that_wants_most_parameters_still_gives_only_those(launches):
-    layers = [torch.nn.Conv2d(2, 2, 3, padding=1) for _ in range(30)]
-    stock, images = torch.nn.Sequential(*layers).double(), make_images(256)
-    model = torchnnx.convert(copy.deepcopy(stock))
-    for each in (model, stock):
-        each(images).square().sum().backward(inputs=[each[0].bias, *each[20:].parameters()])
-    assert launches()[2] <= 10 + 4  # the filter gradients stop at the next sampled parameter
-    torch.testing.assert_close(*[[p.grad for p in each.parameters()] for each in (model, stock)])
-
-
-def test_tiny_gradients_that_nobody_asked_for_reach_no_leaf():
-    critic, images = three_convolutions(), make_images(1).requires_grad_()
-    critic(images).square().sum().backward(inputs=images)
-    assert images.grad is not None
-    assert all(parameter.grad is None for parameter in critic.parameters())
 
 
 def test_the_profiler_lists_our_ops():
@@ -269,3 +251,20 @@ def test_other_graphs(forward):
         return [parameter.grad for parameter in critic.parameters()]
 
     assert_close(gradients(torchnnx.convert(make_critic())), gradients(make_critic()))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="looking at the values would stall a GPU")
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+@pytest.mark.parametrize("place", range(2))
+def test_zeros_times_what_is_not_finite_are_nan(special, place):
+    def gradients(space):
+        inputs = [torch.ones(2, 3).double(), torch.ones(4, 3).double()]
+        inputs[place][0, 0] = special
+        x, weight = [each.requires_grad_() for each in inputs]
+        hidden = space.linear(x, weight)
+        (slope,) = torch.autograd.grad(space.leaky_relu(hidden).sum(), hidden, create_graph=True)
+        return torch.autograd.grad(slope.sum(), (x, weight))
+
+    expected = gradients(torch.nn.functional)
+    assert expected[1 - place].isnan().any()
+    assert_close(gradients(torchnnx.functional), expected, equal_nan=True)

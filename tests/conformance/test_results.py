@@ -140,3 +140,23 @@ def test_an_int_assigned_to_kernel_size(kind):
     ours, x = torchnnx.convert(copy.deepcopy(stock)), torch.randn(1, 2, *[4] * len(stock.stride))
     ours.kernel_size = stock.kernel_size = 3
     assert_close(ours(x), stock(x))
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+def test_a_penalty_through_a_frozen_convolution_has_a_backward_pass(transformed):
+    x, weight = random(2, 3, 5, requires_grad=True), random(4, 3, 2)
+
+    def slope(x):
+        if transformed:
+            return func.grad(lambda x: NF.conv1d(x, weight).sum())(x)
+        return grad(NF.conv1d(x, weight).sum(), x, create_graph=True)[0]
+
+    slope(x).square().sum().backward()
+    assert x.grad is None
+    y, pull = func.vjp(lambda x: NF.conv1d(x, weight), x.detach())
+    assert not pull(y)[0].requires_grad
+
+
+def test_a_convolution_without_input_channels():
+    inputs = random(2, 0, 5), random(3, 0, 2), random(3)
+    assert NF.conv1d(*inputs).shape == F.conv1d(*inputs).shape

@@ -24,6 +24,7 @@ GROUPING = {
     **{"form": "standardize", "start": 1, "end": 2, "groups": 2},
     **{"across": False, "channels_last": False, "eps": 0.1},
 }
+SOFTMAX = {**GROUPING, "form": "softmax", "groups": 1, "eps": 0.0}
 HEADS = {
     "query": X,
     "key": (2, 2, 3, 7),
@@ -93,6 +94,16 @@ CALLS = {
         **{"transposed": False, "channels_last": False},
     },
     "scale_by_signs": {"x": X, "values": X, "signs": (64,), "slope": 0.2},
+    "slope_of_result": {
+        **{"y": X, "x": X, "bias": (4,), "m0": X, "m1": None, "m2": X},
+        **{**NAMED, "name": "tanh", "dim": 1, "order": 1},
+    },
+    "softmax_slope": {"y": X, "g": X, "constant": None, **SOFTMAX},
+    "softmax_slope_derivative": {
+        **{"y": X, "g": X, "constant": None, "cotangent": X, "directions": [], **SOFTMAX},
+        **{"present": [], "parts": [False, True, True]},
+    },
+    "softmax_sparing_input": {"x": X, **SOFTMAX},
     "zero": {"x": X},
 }
 BYTES = ("winners", "signs")

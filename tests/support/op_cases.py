@@ -29,6 +29,27 @@ class Case:
         values[0] *= 2  # past the kinks of hardswish and its kin
         return tuple(value.to(DEVICE, dtype).requires_grad_(requires_grad) for value in values)
 
+    @functools.cache  # noqa: B019  (the cases live as long as the process)
+    def free_to_change(self, trained):
+        """The places of the inputs, and after them the result, that stock lets a program change.
+
+        `trained` says of each input whether it requires a gradient.
+        """
+
+        def is_free(place):
+            pairs = zip(self.inputs(), trained, strict=True)
+            inputs = [x.requires_grad_(flag).clone() for x, flag in pairs]
+            result = self.stock(*inputs)
+            [*inputs, result][place].mul_(2)
+            try:
+                result.sum().backward()
+            except RuntimeError as error:
+                assert "inplace" in str(error)
+                return False
+            return True
+
+        return set(filter(is_free, range(len(self.shapes) + 1)))
+
     def enlarged(self):
         return dataclasses.replace(self, shapes=[LARGER.get(s, s) for s in self.shapes])
 
@@ -173,15 +194,21 @@ add("elu-tensor", nx.elu, elu, ROWS, (4,))
 add("celu-tensor", lambda x, a: nx.celu(x, 1 + a * a), lambda x, a: celu(x, 1 + a * a), ROWS, ())
 
 
-def add_in_place(name, *parameters):
-    def ours(x):
-        changed = x.clone()
-        getattr(nx, name)(changed, *parameters, inplace=True)
-        return changed
+def on_a_copy(function, *args, part=..., **options):
+    """For a function that changes its argument, or this part of it, in place."""
 
-    stock = getattr(F, name) if parameters else ACTIVATIONS[name]
-    label = "-".join([name, "inplace", *map(str, parameters)])
-    add(label, ours, lambda x: stock(x, *parameters), ROWS)
+    def call(x):
+        x = x.clone()
+        function(x if part is ... else x[part], *args, **options)
+        return x
+
+    return call
+
+
+def add_in_place(name, *parameters, stock=None):
+    """`stock` is for the calls whose in-place form lacks some derivatives there."""
+    ours, own = (on_a_copy(getattr(s, name), *parameters, inplace=True) for s in (nx, F))
+    add("-".join([name, "inplace", *map(str, parameters)]), ours, stock or own, ROWS)
 
 
 def in_place_on_view(x, slope):
@@ -193,8 +220,9 @@ def in_place_on_view(x, slope):
 
 add_in_place("relu")
 add_in_place("leaky_relu", 0.2)
-add_in_place("leaky_relu", -0.5)
-add_in_place("silu")
+add_in_place("leaky_relu", -0.5, stock=lambda x: F.leaky_relu(x, -0.5))
+add_in_place("relu6")
+add_in_place("silu", stock=ACTIVATIONS["silu"])
 add(
     "leaky_relu-inplace-view-tensor",
     in_place_on_view,
@@ -219,6 +247,14 @@ add(
     lambda x, w, b: nx.dense(x, w, b),
     lambda x, w, b: F.linear(x, w, b),
     *(ROWS, (5, 3), (5,)),
+)
+
+
+add(
+    "dense-sigmoid-rows",
+    lambda x, w: nx.dense(x, w, None, "sigmoid"),
+    lambda x, w: F.linear(x, w).sigmoid(),
+    *(ROWS, (5, 3)),
 )
 
 
@@ -251,7 +287,7 @@ def with_prelu(layer, slope):
     return torch.func.functional_call(WITH_PRELU, {"prelu.weight": slope}, (layer,))
 
 
-LEAKY, WITH_PRELU = torch.nn.LeakyReLU(0.1), WithPReLU()
+LEAKY, WITH_PRELU = torch.nn.LeakyReLU(0.1, inplace=True), WithPReLU()
 add_fused("tanh", lambda layer: layer("tanh"), torch.tanh)
 add_fused("leaky_relu", lambda layer: layer(LEAKY), LEAKY)
 add_fused("prelu", with_prelu, lambda z, slope: leaky_relu(z, slope.to(z.dtype)), (4,))

@@ -4,36 +4,47 @@ A seed fixes a program. It runs first on stock, where the few choices that depen
 noted, and then on ours with the same choices.
 """
 
-import functools
+import contextlib
 import math
 import random
+from dataclasses import replace
 
 import torch
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
+import torchnnx
 from support.helpers import DEVICE
 from support.op_cases import CASES, pattern
+from support.stock_calls import CALLS, FORMULAS
 
-ELEMENTWISE = [case for case in CASES if case.shapes == ((2, 3, 4),) and case.name != "glu"]
-# Drawn as often as all the other cases together, so that layers meet.
-LAYERS = [case for case in CASES if case not in ELEMENTWISE and "inplace" not in case.name]
+# Elsewhere these have formulas, for want of stock's forward mode. A formula has other edges.
+SOFTMAXES = {"softmax": lambda x: x.softmax(-1), "log_softmax": lambda x: x.log_softmax(1)}
+TOP_LEVEL = [replace(case, stock=SOFTMAXES.get(case.name, case.stock)) for case in CASES]
+# Both sides are written in stock's words, and `compare` runs ours under `accelerated()`.
+SPELLED = [
+    replace(call, ours=call.stock, stock=FORMULAS.get(call.name, call.stock)) for call in CALLS
+]
+_AS_SPELLED = dict(zip(SPELLED, CALLS, strict=True))
 
 
-@functools.cache
-def reads_its_result(case):
-    """Such a result cannot be changed in place, here as in stock's `relu`."""
-    try:
-        case.ours(*case.inputs(requires_grad=True)).mul_(2).sum().backward()
-    except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
-        return True
-    return False
+def is_elementwise(case):
+    return case.shapes == ((2, 3, 4),) and case.name != "glu"
+
+
+def free_to_change(case, operands):
+    """What stock allows. A top-level function may keep an input that stock does not."""
+    trained = tuple([each.requires_grad for each in operands])
+    trained = trained if any(trained) else (True,) * len(operands)
+    own = _AS_SPELLED[case].free_to_change(trained) if case in _AS_SPELLED else {len(operands)}
+    return own & case.free_to_change(trained)
 
 
 class Program:
-    def __init__(self, seed, side, choices):
+    def __init__(self, seed, side, choices, cases=TOP_LEVEL):
         self.draw, self.side, self.choices = random.Random(seed), side, choices
+        # Layers are drawn as often as all the cases together, so that they meet.
+        self.cases = cases, [c for c in cases if not is_elementwise(c) and "inplace" not in c.name]
         self.generator = torch.Generator("cpu").manual_seed(seed)
         self.leaves, self.values, self.retained = [], [], []
         self.observed, self.steps = {}, []
@@ -86,23 +97,38 @@ class Program:
         return value
 
     def apply_op(self):
-        case = self.draw.choice(self.draw.choice([CASES, LAYERS]))
+        case = self.draw.choice(self.draw.choice(self.cases))
         shapes = case.shapes
-        if case in ELEMENTWISE and self.values:
+        if is_elementwise(case) and self.values:
             shapes = [self.values[-1].shape]
         operands = [self.operand(shape, i == 0) for i, shape in enumerate(shapes)]
-        # Stock's copy keeps second-order terms from passing through the result, as ours do not.
-        function = case.ours if self.side == "ours" else lambda *xs: case.stock(*xs).clone()
+        function, free = (
+            getattr(case, self.side),
+            self.decide(lambda: free_to_change(case, operands)),
+        )
         context = self.draw.choice(["plain"] * 7 + ["no_grad", "checkpoint", "checkpoint"])
         self.steps.append(f"{case.name} ({context})")
+        # A checkpoint keeps its inputs. Others may have kept an earlier value, so these are copies.
+        changed = [i for i in range(len(shapes)) if i in free and self.draw.random() < 0.3]
+        changed = [] if context == "checkpoint" else changed
+        operands = [each.clone() if i in changed else each for i, each in enumerate(operands)]
         if context == "checkpoint" and any(each.requires_grad for each in operands):
             result = checkpoint(function, *operands, use_reentrant=self.is_reentrant)
         else:
             with torch.set_grad_enabled(context != "no_grad"):
                 result = function(*operands)
-        self.watch(result)
-        if self.draw.random() < 0.3 and not reads_its_result(case):
+        is_changed = self.draw.random() < 0.3 and len(shapes) in free
+        # Some of stock's results are views. Under a change, it drops their hooks or crashes.
+        is_view = is_changed and self.decide(result._is_view)
+        if not is_view:
+            self.watch(result)
+        for i in changed:
+            self.steps.append(f"in input {i}")
+            self.change(operands[i])
+            self.values.append(operands[i])
+        if is_changed and (context == "plain" or not is_view):
             self.change(result)
+        if is_changed and not is_view:
             self.watch(result)
         return result
 
@@ -165,10 +191,7 @@ class Program:
         return sum((shape(each / scale) * pattern(each)).sum() for each, scale in pairs)
 
     def goes_on(self, loss):
-        """Stock's gradient of a convolution requires a gradient even if it depends on nothing."""
-        if not self.decide(lambda: torch.is_tensor(loss) and loss.requires_grad):
-            return None
-        return loss if loss.requires_grad else loss.requires_grad_()
+        return self.decide(lambda: torch.is_tensor(loss) and loss.requires_grad)
 
     def run(self):
         """Everything that the program lets its author see, by name."""
@@ -179,14 +202,14 @@ class Program:
         loss = self.loss([self.values[-1], *self.some(self.values)[: self.draw.randint(0, 2)]])
         leaves = [leaf for leaf in self.leaves if leaf.requires_grad]
         for order in range(0 if self.is_reentrant else self.draw.randint(0, 2)):
-            if (loss := self.goes_on(loss)) is None:
+            if not self.goes_on(loss):
                 return self.observed
             inputs = self.some(leaves + [each for each in self.values if each.requires_grad][:2])
             gradients = grad(loss, inputs, create_graph=True, allow_unused=True)
             self.observed.update({f"order {order + 1}, {i}": g for i, g in enumerate(gradients)})
             kept = [each for each in gradients if self.decide(lambda g=each: g is not None)]
             loss = self.loss(kept) + (loss if self.draw.random() < 0.3 else 0)
-        if (loss := self.goes_on(loss)) is not None:
+        if self.goes_on(loss):
             self.finish(loss, leaves)
         return self.observed
 
@@ -208,12 +231,13 @@ class Program:
         self.observed.update({f".grad {i}": x.grad for i, x in enumerate(leaves + self.retained)})
 
 
-def compare(seed):
+def compare(seed, cases=TOP_LEVEL):
     choices = []
-    stock, ours = Program(seed, "stock", choices), Program(seed, "ours", choices)
+    stock, ours = (Program(seed, side, choices, cases) for side in ("stock", "ours"))
     expected = stock.run()
     try:
-        actual = ours.run()
+        with torchnnx.accelerated() if cases is SPELLED else contextlib.nullcontext():
+            actual = ours.run()
         for name in expected.keys() | actual.keys():
             wanted, got = expected.get(name), actual.get(name)
             assert got is not None or wanted is None, f"{name} is missing"

@@ -20,7 +20,8 @@ void run_normalization(Driver& driver, Normalization op) {
   const bool is_affine = op.form < NormForm::softmax;
   op.x = x.data, op.statistics = statistics.data;
   if (is_affine) op.weight = weight.data, op.bias = bias.data;
-  for (int mode = 0; mode < 4; ++mode) {
+  const bool is_slope = op.form >= NormForm::softmax_slope;  // which always has a cotangent
+  for (int mode = is_slope; mode < 4; mode += 1 + is_slope) {
     const bool pulls = mode & 1, pushes = mode & 2;
     const Array value = data(), gradient = data(), weight_gradient = parameter();
     op.mode = static_cast<NormMode>(mode);
@@ -76,8 +77,8 @@ void run_smooth_functions(Driver& driver) {
       {5, 1, 37, 37, 1}, {2, 1, 280, 140, 70}, {2, 70, 6, 3, 1}, {1, 9, 45, 1, 1}};
   for (const DType dtype : kFloats) {
     for (const auto& [blocks, rows, columns, width, repeat] : kLayouts) {
-      for (const NormForm form :
-           {NormForm::standardize, NormForm::softmax, NormForm::log_softmax}) {
+      for (const NormForm form : {NormForm::standardize, NormForm::softmax, NormForm::log_softmax,
+                                  NormForm::softmax_slope}) {
         Normalization op{};
         op.form = form, op.dtype = dtype, op.eps = 0.1;
         op.blocks = blocks, op.rows = rows, op.columns = columns, op.width = width,

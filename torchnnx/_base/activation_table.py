@@ -7,6 +7,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 
+class Formula(NamedTuple):
+    """A definition in csrc/core/activation/definitions.h, with its two numbers."""
+
+    name: str
+    first: float = 0.0
+    second: float = 0.0  # for a row with a `bend`, whether the call was in place
+
+
 class Row(NamedTuple):
     name: str  # also the kName of its definition in csrc/core/activation/definitions.h
     doc: str
@@ -19,12 +27,20 @@ class Row(NamedTuple):
     degree: float = math.inf  # derivatives beyond this order are zero
     # For which parameters the derivatives at the output equal those at the input.
     output_suffices: Callable[[float, float], bool] = lambda first, second: False
+    # If stock's slope is a function of the result: the derivative of that function.
+    bend: Callable[[float, float], Formula | None] | None = None
+    # Whether stock's derivatives read other tensors than its input, which is then free to change.
+    spares_input: bool = False
     requires: tuple[str, Callable[[float, float], bool]] | None = None
     variants: tuple[tuple[str, str], ...] = ()  # the row that each value of a string picks
 
 
 def _always(first: float, second: float) -> bool:
     return True
+
+
+def _linear_bend(slope: float, in_place: float) -> Formula | None:
+    return Formula("linear_bend", slope) if in_place else None
 
 
 def _exact_in_every_dtype(first: float, second: float) -> bool:
@@ -78,17 +94,36 @@ _ROWS = (
     Row("trelu", "x where x > theta, else 0.", defaults=(("theta", 1.0),), degree=1),
     Row("hardsigmoid", "relu6(x + 3) / 6.", "Hardsigmoid", degree=1),
     Row("hardswish", "x * hardsigmoid(x).", "Hardswish", degree=2),
-    Row("elu", "x where x > 0, else alpha * (exp(x) - 1).", "ELU", (("alpha", 1.0),), learns=True),
+    Row(
+        "elu",
+        "x where x > 0, else alpha * (exp(x) - 1).",
+        "ELU",
+        (("alpha", 1.0),),
+        learns=True,
+        bend=lambda alpha, in_place: _linear_bend(float(alpha != 0), in_place),
+    ),
     Row(
         "celu",
         "x where x > 0, else alpha * (exp(x / alpha) - 1).",
         "CELU",
         (("alpha", 1.0),),
         learns=True,
+        bend=lambda alpha, in_place: _linear_bend(1 / alpha, in_place) if alpha else None,
         requires=("alpha != 0", lambda alpha, _: alpha != 0),
     ),
-    Row("selu", "1.0507... * elu(x, 1.6732...), which keeps a unit variance.", "SELU"),
-    Row("sigmoid", "1 / (1 + exp(-x)).", "Sigmoid"),
+    Row(
+        "selu",
+        "1.0507... * elu(x, 1.6732...), which keeps a unit variance.",
+        "SELU",
+        bend=lambda _, in_place: _linear_bend(1.0, in_place),
+    ),
+    Row(
+        "sigmoid",
+        "1 / (1 + exp(-x)).",
+        "Sigmoid",
+        bend=lambda *_: Formula("quadratic_bend", -1.0, 0.5),
+        spares_input=True,
+    ),
     Row("logsigmoid", "log(sigmoid(x)).", "LogSigmoid"),
     Row(
         "softplus",
@@ -98,8 +133,14 @@ _ROWS = (
         stock_only=("threshold",),
         requires=("beta != 0", lambda beta, _: beta != 0),
     ),
-    Row("tanh", "The hyperbolic tangent.", "Tanh"),
-    Row("tanhshrink", "x - tanh(x).", "Tanhshrink"),
+    Row(
+        "tanh",
+        "The hyperbolic tangent.",
+        "Tanh",
+        bend=lambda *_: Formula("quadratic_bend", -2.0, 1.0),
+        spares_input=True,
+    ),
+    Row("tanhshrink", "x - tanh(x).", "Tanhshrink", spares_input=True),
     Row("lisht", "x * tanh(x)."),
     Row("logcosh", "log(cosh(x))."),
     Row("silu", "x * sigmoid(x).", "SiLU", aliases=("swish",)),
@@ -127,12 +168,10 @@ PUBLIC_ROWS = {
 }
 
 
-class Formula(NamedTuple):
-    """A row of the table, with its two numbers."""
-
-    name: str
-    first: float = 0.0
-    second: float = 0.0
+def bend_of(formula: Formula) -> Formula | None:
+    name, first, second = formula
+    bend = ROWS[name].bend if name in ROWS else None
+    return None if bend is None else bend(first, second)
 
 
 class Spec(NamedTuple):
@@ -143,3 +182,8 @@ class Spec(NamedTuple):
         """Whether the derivatives at the output equal those at the input."""
         name, first, second = self.formula
         return self.parameter is None and ROWS[name].output_suffices(first, second)
+
+    def in_place(self) -> "Spec":
+        if self.parameter is not None or ROWS[self.formula.name].bend is None:
+            return self
+        return Spec(self.formula._replace(second=1.0))

@@ -4,6 +4,7 @@ A release of torch that lacks one loses that feature alone, and says so when the
 Only `forward_ad._current_level` is read elsewhere, since it changes and is needed in every call.
 """
 
+import contextlib
 import functools
 import importlib
 import math
@@ -67,6 +68,8 @@ transforms_active = _private("_C._are_functorch_transforms_active")
 forward_grad_enabled = _private("_C._is_fwd_grad_enabled")
 autocast_enabled = _private("_C._is_any_autocast_enabled")
 without_autocast = _private("_C._DisableAutocast")
+without_dispatch_modes = _private("_C._DisableTorchDispatch")
+is_view = _private("Tensor._is_view")
 profiler_enabled = _private("_C._autograd._profiler_enabled")
 function_mode_enabled = _private("_C._is_torch_function_mode_enabled")
 function_mode_count = _private("_C._len_torch_function_stack")
@@ -131,6 +134,8 @@ _private("nn.Module._call_impl")
 
 _private = _needed_for("convolutions on torch's libraries")
 convolution = _private("_convolution")  # takes cuDNN's settings with each call
+convolution_backend = _private("_C._select_conv_backend")
+convolution_format = _private("_C._conv_determine_backend_memory_format")
 cudnn_enabled = _private("_C._get_cudnn_enabled")
 cudnn_deterministic = _private("_C._get_cudnn_deterministic")
 set_cudnn_deterministic = _private("_C._set_cudnn_deterministic")
@@ -318,3 +323,9 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or "forward" in module.__dict__
         or _any_global_hook()
     )
+
+
+def forget_version(node: Any, position: int) -> None:
+    """Lets a node unpack this saved tensor even if it was changed in place."""
+    with contextlib.suppress(RuntimeError):  # it has been freed, or has hooks already
+        node._raw_saved_tensors[position].register_hooks(lambda kept: kept, lambda kept: kept)

@@ -10,15 +10,17 @@ MAX_STRIDED_RANK = 6  # as in csrc/core/activation.h; a tensor with more axes mu
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def prefers_channels_last(tensor: Tensor) -> bool:
-    """Whether stock PyTorch gives a channels-last result for this input."""
-    rank = tensor.ndim
+def prefers_channels_last(tensor: Tensor, new_axis: int | None = None) -> bool:
+    """Whether stock PyTorch gives a channels-last result for this input, once unsqueezed there."""
+    rank = tensor.ndim + (new_axis is not None)
     if rank != 4 and rank != 5:
         return False
-    strides = tensor.stride()
+    sizes, strides, span = [*tensor.shape], [*tensor.stride()], 0
+    if new_axis is not None:
+        strides.insert(new_axis, sizes[new_axis] * strides[new_axis])
+        sizes.insert(new_axis, 1)
     if strides[-1] < strides[1] or strides[1] == 0:
         return False
-    sizes, span = tensor.shape, 0
     for axis in (1, *range(rank - 1, 1, -1), 0):
         if sizes[axis] == 0 or strides[axis] < span or (axis == 0 and span == strides[1]):
             return False

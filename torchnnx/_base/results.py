@@ -13,6 +13,8 @@ def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
 
     The op must not have saved `result`, since a change to it now goes unnoticed.
     """
+    if len(shape) == 1 and result.ndim == 2 and len(result) == 1:
+        return result.squeeze(0).clone()  # which takes a sparse cotangent, as stock's product does
     # A TorchScript trace would take the sizes for constants.
     return result.view(shape) if torch.jit.is_tracing() else unsafe_view(result, shape)
 

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchnnx._base import internals
 from torchnnx._base.internals import autocast_enabled, hooks_saved_tensors
+from torchnnx._base.layout import is_dense
 from torchnnx._core import dispatcher, nodes
 from torchnnx._core.gate import DISPATCH, RECORD, RUN, make_gate, observed, way, with_casts
 from torchnnx._core.kinds import Fused
@@ -83,27 +84,43 @@ def without_residual(
 
 
 def in_place(declared: Any) -> Callable[..., Tensor]:
-    """A declared elementwise op that overwrites its first argument, a plain, dense tensor.
+    """A declared elementwise op that overwrites its first argument, which `is_plain`.
 
-    `reads_input` says whether the rules need that tensor's old values.
+    `reads_input` says whether the rules need that tensor's old values, as they do for a tangent.
     """
 
     def forward(ctx: Any, x: Tensor, *rest_and_input: Any) -> Tensor:
         args = (x if rest_and_input[-1] is None else rest_and_input[-1], *rest_and_input[:-1])
         ctx.mark_dirty(x)
         nodes.save(ctx, declared(*args), args, x)
+        if internals.in_dual_level():
+            nodes.save_for_tangent(ctx, None)  # the result is not written yet
         return x
 
-    record, label = nodes.eager_apply(declared, forward, True), f"torchnnx::{declared.name}"
+    function = nodes.function_of(declared, torch.autograd.Function, forward, True)
+    record, label = nodes.eager_apply(function), f"torchnnx::{declared.name}"
+    out_of_place = function.jvp
+
+    def jvp(ctx: Any, tangent: Tensor, *rest_and_copy: Any) -> Tensor:
+        with internals.forward_grad_mode(True):
+            return tangent.copy_(out_of_place(ctx, rest_and_copy[-1], *rest_and_copy))
+
+    function.jvp = staticmethod(jvp)
 
     def call(x: Tensor, *rest: Any, reads_input: bool) -> Tensor:
         # Recorded before it is written, so that a tensor which autograd refuses stays unchanged.
-        if x.requires_grad and torch.is_grad_enabled():
+        if internals.in_dual_level() and internals.has_tangent((x,)):
+            record(x, *rest, x.clone())
+        elif x.requires_grad and torch.is_grad_enabled():
             record(x, *rest, x.clone() if reads_input else None)
         else:
             torch.autograd.graph.increment_version(x)
         untracked = x.data  # a write through it is not counted a second time
-        observed(label, declared(untracked, *rest).fill, untracked)
+        op = declared(untracked, *rest)
+        if is_dense(x):
+            observed(label, op.fill, untracked)
+        else:
+            untracked.copy_(observed(label, op.compute))
         return x
 
     return call

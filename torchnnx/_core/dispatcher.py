@@ -25,7 +25,7 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
         result = internals.call_below_autograd(overload, *call)
         result = tuple(result) if type(result) is list else result
         nodes.save(ctx, schema.make(*args), args, result)
-        ctx.save_for_forward(*ctx.to_save)
+        nodes.save_for_tangent(ctx, result)
         if declared.has_residual:
             ctx.mark_non_differentiable(result[1])
         return result

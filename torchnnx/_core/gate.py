@@ -5,7 +5,7 @@ skip it. Both ways run the same kernels and the same rules.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
@@ -17,6 +17,7 @@ from torchnnx._core.redirection import modes_leave_our_ops_alone
 from torchnnx._kernels.backend import cpu
 
 T = TypeVar("T")
+Saved = TypeVar("Saved", bound=Tensor | None)
 
 DISPATCH, RUN, RECORD = "dispatch", "run", "record"
 
@@ -50,6 +51,27 @@ def way(args: tuple[Any, ...], past_watchers: bool = False) -> str:
     if internals.function_mode_enabled() and not modes_leave_our_ops_alone():
         return DISPATCH
     return _gate_past_watchers(args) if past_watchers else _gate(args)
+
+
+def spared(x: Saved, *others: Tensor | None) -> Saved:
+    """A copy of x if an op on it and the others may save it, so that x stays free to be changed."""
+    if x is None or not is_grad_enabled():
+        return x
+    # A transform hides `requires_grad`, and a tangent has its own.
+    is_hidden = not is_dynamo_compiling() and internals.transforms_active()
+    records = x.requires_grad or any(each is not None and each.requires_grad for each in others)
+    return cast(Saved, x.clone()) if records or is_hidden or internals.in_dual_level() else x
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether nothing but a plain tangent could have a say in a call on x."""
+    if is_dynamo_compiling() or (
+        internals.function_mode_enabled() and not modes_leave_our_ops_alone()
+    ):
+        return False
+    if _gate((x,)) is DISPATCH:
+        return False
+    return not internals.in_dual_level() or _gate((internals.unpack_dual(x, 0)[1],)) is not DISPATCH
 
 
 def observed(label: str, call: Callable[..., T], *args: Any) -> T:

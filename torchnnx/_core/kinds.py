@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._core import pruning
 from torchnnx._core.op import Gradients, Op, Result
-
-_FEW_PRODUCTS = 1 << 15
 
 
 def total(terms: Sequence[Tensor]) -> Tensor:
@@ -41,10 +38,6 @@ class Bilinear(Op[Tensor]):
 
     follows_autocast = True
     unsaved = ("bias",)
-
-    def needed(self) -> tuple[bool, ...]:
-        has_both = all(self.node.needs_input_grad[:2])  # or else one may not have been saved
-        return pruning.needed(self.node, lambda: has_both and self.products() < _FEW_PRODUCTS)
 
     def jvp(self, tangent: Any) -> Tensor:
         (a, b, *_), (a_tangent, b_tangent, *bias) = self.tensors(), tangent.tensors()

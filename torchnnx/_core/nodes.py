@@ -20,6 +20,34 @@ def save(ctx: Any, op: Op[Any], args: tuple[Any, ...], result: Any) -> None:
     ctx.to_save = op.saved(args, result)
     if op.reads_shape:
         ctx.first_shape = args[0].shape
+    if op.goes_through_result():
+        y = result[0] if type(result) is tuple else result
+        ctx.to_save += (y,)
+        ctx.has_edge, ctx.edge_is_intact = True, not hooks_saved_tensors()
+        # A change would also reach a tangent, or the edge that a transform or a view's base has.
+        is_bound = internals.transforms_active() or internals.in_dual_level()
+        ctx.edge_may_change = not (is_bound or internals.is_view(y))
+
+
+def save_for_tangent(ctx: Any, result: Any) -> None:
+    ctx.save_for_forward(*ctx.to_save, result[0] if type(result) is tuple else result)
+
+
+def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    """A result that is kept only as an edge may have been changed in place."""
+    try:
+        return ctx.saved_tensors
+    except RuntimeError:
+        if not (ctx.has_edge and ctx.edge_may_change):
+            raise
+    ctx.edge_is_intact = False
+    internals.forget_version(ctx, -1)
+    return ctx.saved_tensors
+
+
+def _dense(cotangent: Any) -> Tensor | None:
+    is_dense = cotangent is None or cotangent.layout is torch.strided
+    return cotangent if is_dense else cotangent.to_dense()
 
 
 def function_of(
@@ -32,6 +60,7 @@ def function_of(
     wanted_of = functools.lru_cache(256)(lambda flags: make(*flags[own]))
 
     def restore(ctx: Any, saved: tuple[Any, ...]) -> Any:
+        saved, edge = (saved[:-1], saved[-1]) if ctx.has_edge else (saved, None)
         if keeps:
             op = make(*saved[:-1] + ctx.options)
             op.kept = saved[-1]
@@ -39,7 +68,7 @@ def function_of(
             op = make(*saved + ctx.options)
         if reads_shape:
             op.first_shape = ctx.first_shape
-        op.node = ctx
+        op.node, op.edge = ctx, edge
         return op
 
     def padded(ctx: Any, gradients: Gradients) -> Gradients:
@@ -64,13 +93,16 @@ def function_of(
                 break
         else:
             return padded(ctx, pruning.keep_promise(ctx))
-        if ctx.zero_notes and pruning.got_only_zeros(ctx, cotangents):
-            return padded(ctx, pruning.pass_zeros_on(ctx, present))
+        if present.layout is not torch.strided or len(cotangents) > 1:
+            cotangents = tuple(map(_dense, cotangents))
         if autocast_enabled():
             with internals.without_autocast():  # the forward pass has already chosen the dtype
                 return apply(ctx, *cotangents)
-        op, flags = restore(ctx, ctx.saved_tensors), ctx.needs_input_grad
-        wanted = wanted_of(op.needed() if flags.count(True) > 1 else flags)
+        op, flags = restore(ctx, _saved_tensors(ctx)), ctx.needs_input_grad
+        has_zeros = ctx.zero_notes and pruning.got_only_zeros(ctx, cotangents)
+        if has_zeros and pruning.keeps_zeros(op.factors()):
+            return padded(ctx, pruning.pass_zeros_on(ctx, present))
+        wanted = wanted_of(pruning.needed(ctx) if flags.count(True) > 1 else flags)
         gradients = op.backward(wanted, *cotangents)
         if is_grad_enabled():
             pruning.become_feeder(ctx, gradients[0])
@@ -79,8 +111,12 @@ def function_of(
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         # With forward mode off, an outer jvp would take this tangent for a constant.
         with internals.forward_grad_mode(True):
-            saved = [t if t is None else internals.unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
-            tangent = restore(ctx, tuple(saved)).jvp(make(*tangents[own]))
+            *saved, result = ctx.saved_tensors
+            op = restore(
+                ctx, tuple([t if t is None else internals.unpack_dual(t, 0)[0] for t in saved])
+            )
+            op.edge = op.edge if ctx.has_edge else result
+            tangent = op.jvp(make(*tangents[own]))
         return (tangent, None) if has_residual else tangent
 
     rules: list[Any] = [forward, backward, jvp]
@@ -88,13 +124,13 @@ def function_of(
     function = type(base)(f"torchnnx::{declared.__name__}", (base,), methods)
     node_class = internals.node_class_of(function)
     node_class.apply = internals.keep_dynamo_out(apply)
+    node_class.has_edge = False
     pruning.prepare_for_notes(node_class)
     return function
 
 
-def eager_apply(declared: type[Op[Any]], forward: Any, extra_argument: bool = False) -> Any:
+def eager_apply(function: Any) -> Any:
     """`Function.apply` only adds the handling of transforms to its base class's."""
-    function = function_of(declared, torch.autograd.Function, forward, extra_argument)
     return super(torch.autograd.Function, function).apply
 
 
@@ -122,4 +158,4 @@ def recorder(declared: type[Op[Any]], value_only: bool = False) -> Callable[...,
             ctx.mark_non_differentiable(result[1])
         return result
 
-    return eager_apply(declared, forward)
+    return eager_apply(function_of(declared, torch.autograd.Function, forward))

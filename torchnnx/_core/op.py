@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 from torch import Tensor
 from typing_extensions import dataclass_transform
 
-from torchnnx._core import pruning
-from torchnnx._core.batching import fold, unfold
+from torchnnx._core.batching import fold, mapped_first, unfold
 from torchnnx._core.schema import Schema
 
 Result = TypeVar("Result")
@@ -37,6 +36,7 @@ class Op(Generic[Result]):
     # Set for the derivative rules.
     node: Any
     kept: Tensor
+    edge: ClassVar[Any] = None
     first_shape: Sequence[int]
 
     def __init_subclass__(cls, name: str = "") -> None:
@@ -77,9 +77,18 @@ class Op(Generic[Result]):
             tensors.append(result[-1] if type(result) is tuple else result)
         return tuple(tensors)
 
-    def needed(self) -> tuple[bool, ...]:
-        """Which gradients this pass will use, where several arguments require one."""
-        return pruning.needed(self.node)
+    def goes_through_result(self) -> bool:
+        """Whether stock's derivatives are functions of the result, whose hooks see higher orders.
+
+        `backward` then finds it as `edge`, as `jvp` always does. Unless the node's
+        `edge_is_intact`, it may have been changed since, and only its place in the graph counts.
+        """
+        return False
+
+    def factors(self) -> Sequence[Tensor | None]:
+        """What the rules compute with beside a cotangent. They skip zeros only if it is finite."""
+        tensors = self.schema.spread(self.tensors())
+        return (*tensors, self.kept) if self.keeps else tensors
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         """Takes a cotangent per result. It is not called when all are absent or known zeros."""
@@ -94,6 +103,16 @@ class Op(Generic[Result]):
         pairs = zip(self.tensors(), dims.tensors(), strict=True)
         tensors = [None if tensor is None else fold(tensor, dim, size, 0) for tensor, dim in pairs]
         return unfold(self.over(*tensors), size, 0)
+
+    def batch_in_front(self, size: int, dims: Any) -> tuple[Any, int]:
+        """`batch` for an op that takes any leading axes."""
+
+        def moved(tensor: Any, dim: Any) -> Any:
+            if isinstance(tensor, (list, tuple)):
+                return [*map(moved, tensor, dim)]
+            return None if tensor is None else mapped_first(tensor, dim, size)
+
+        return self.over(*map(moved, self.tensors(), dims.tensors())), 0
 
     def tensors(self) -> tuple[Any, ...]:
         return tuple([getattr(self, name) for name in self.schema.tensor_names])

@@ -27,8 +27,6 @@ from torchnnx._kernels.backend import backend_for
 Edge = tuple[Any, int]  # a graph node, and which of its outputs
 
 _STREAMED_BYTES = 8 << 20
-_FEW_ZEROS = 1 << 12
-_SAMPLED = 8  # so many parameters are asked about at first, and then one in so many
 
 
 class _Note(NamedTuple):
@@ -63,49 +61,16 @@ def _edges(ctx: Any) -> dict[int, Edge]:
     return dict(zip(positions, edges, strict=True)) if len(positions) == len(edges) else {}
 
 
-class _Leaves:
-    """Asked about a leaf that `grad` wants, torch raises, which takes longer than a small kernel.
-
-    Programs repeat themselves, so after one such answer small calls stop asking and compute every
-    gradient, until another call hears of a leaf that is not wanted. And while a pass has wanted
-    every parameter so far, only a sample of the rest is asked about. Only the time depends on it.
-    """
-
-    were_wanted = False
-    counted_pass, wanted_parameters = -1, 0.0  # which is -inf after one that is not wanted
-
-
-def _is_taken_for_wanted() -> bool:
-    """For the next parameter of this pass."""
-    if _Leaves.counted_pass != (current := internals.current_pass()):
-        _Leaves.counted_pass, _Leaves.wanted_parameters = current, 0
-    count = _Leaves.wanted_parameters = _Leaves.wanted_parameters + 1
-    return count > _SAMPLED and count % _SAMPLED != 0 and not torch.is_anomaly_enabled()
-
-
 def _is_followed(edge: Edge) -> bool:
-    node, is_leaf = edge[0], type(edge[0]) is internals.LeafNode
-    is_parameter = is_leaf and type(node.variable) is torch.nn.Parameter
-    if is_parameter and _is_taken_for_wanted():
-        return True
     try:
-        followed = internals.will_execute(node)
-    except RuntimeError:
-        _Leaves.were_wanted = True
+        return bool(internals.will_execute(edge[0]))
+    except RuntimeError:  # torch's answer for a leaf that `grad` wants
         return True
-    if is_leaf and not followed:
-        _Leaves.were_wanted = False
-        _Leaves.wanted_parameters -= math.inf if is_parameter else 0
-    return followed
 
 
-def needed(ctx: Any, is_small: Callable[[], bool] | None = None) -> tuple[bool, ...]:
+def needed(ctx: Any) -> tuple[bool, ...]:
     """`ctx.needs_input_grad`, less the gradients that `grad(..., inputs=...)` would drop."""
     if internals.pass_runs_every_node():
-        return ctx.needs_input_grad
-    # A needless gradient would stay on a recorded graph, and anomaly mode would report its NaN.
-    may_guess = not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
-    if _Leaves.were_wanted and may_guess and is_small is not None and is_small():
         return ctx.needs_input_grad
     flags, edges, found = list(ctx.needs_input_grad), _edges(ctx), False
     # The node runs, so some edge is followed: if no other is, the last needs no asking.
@@ -205,13 +170,15 @@ def got_only_zeros(ctx: Any, cotangents: Sequence[Tensor | None]) -> bool:
     return ctx.unhooked and bool(_edges(ctx))
 
 
+def keeps_zeros(factors: Sequence[Tensor | None]) -> bool:
+    """Whether no infinity or NaN would spoil them. A GPU is not asked: it would have to stall."""
+    with internals.without_dispatch_modes():
+        return all(
+            math.isfinite(each.sum()) for each in factors if each is not None and each.is_cpu
+        )
+
+
 def pass_zeros_on(ctx: Any, zeros: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of a node that `got_only_zeros`."""
-    edges = _edges(ctx)
-
-    def is_small() -> bool:
-        shapes = [internals.expected_cotangent(*edge)[0] for edge in edges.values()]
-        return max(map(math.prod, shapes)) < _FEW_ZEROS
-
-    flags = enumerate(needed(ctx, is_small))
+    edges, flags = _edges(ctx), enumerate(needed(ctx))
     return tuple([_send(ctx, edges[i], zeros) if wanted else None for i, wanted in flags])

@@ -121,7 +121,7 @@ class Kernels(Protocol):
     def normalize(
         self,
         results: Sequence[Tensor | None],
-        statistics: Tensor,
+        statistics: Tensor | None,
         point: Sequence[Tensor | None],
         cotangent: Tensor | None,
         direction: Sequence[Tensor | None] | None,

@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchnnx import functional
-from torchnnx._base.internals import transforms_active
 from torchnnx._core.redirection import ACCELERATING, CORRECTING, Declined, Route, Table
 from torchnnx._ops.convolution.public import ALGORITHMS
 from torchnnx.functional import _products
@@ -34,22 +32,6 @@ def _reordered(route: Route, *names: str) -> Route:
     return reordered
 
 
-def _on_a_copy(route: Route) -> Route:
-    """Stock saves only this op's result, so models go on to change its input: x *= x.sigmoid()."""
-
-    def check(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        ready = route((x, *args), kwargs)
-        is_wrapped = not is_dynamo_compiling() and transforms_active()
-        if isinstance(ready, Declined) or not (
-            torch.is_grad_enabled() and (x.requires_grad or is_wrapped)
-        ):
-            return ready
-        return lambda: cast(Any, route((x.clone(), *args), kwargs))()
-
-    copying = route_through(check)
-    return lambda args, kwargs, _="auto": (copying if args else route)(args, kwargs)
-
-
 def _spelled(name: str, route: Route, *namespaces: Any) -> Routes:
     spaces = namespaces or (F, torch, Tensor, torch.special)
     return {getattr(space, name): route for space in spaces if hasattr(space, name)}
@@ -69,8 +51,8 @@ def _corrected() -> Routes:
         routes[getattr(F, name)] = _route(name)
         routes[getattr(torch, name)] = _reordered(_route(name), "input", *arguments)
     for name in ("softmax", "log_softmax"):
-        routes |= _spelled(name, _on_a_copy(_reordered(_route(name), "input", "dim", "dtype")))
-        routes[getattr(F, name)] = _on_a_copy(_route(name))
+        routes |= _spelled(name, _reordered(_route(name), "input", "dim", "dtype"))
+        routes[getattr(F, name)] = _route(name)
     return routes
 
 
@@ -95,6 +77,8 @@ def _convolution(
 ) -> Any:
     if not 3 <= input.ndim == weight.ndim <= 5:
         return Declined("there are not 1 to 3 spatial axes after a batch axis")
+    if input.is_cpu and torch.is_autocast_enabled("cpu"):
+        return Declined("the CPU's autocast leaves this spelling alone")
     route = _route(f"conv{'_transpose' * bool(transposed)}{weight.ndim - 2}d")
     rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
     return route((input, weight, bias, stride, padding, *rest), {}, algorithm)
@@ -106,8 +90,6 @@ def _others() -> Routes:
         routes |= _spelled(name, _route(name))
     for name in ("tanh", "sigmoid", "sin"):
         routes |= _spelled(name + "_", in_place_form(name))
-    for name in ("tanh", "sigmoid"):
-        routes |= _spelled(name, _on_a_copy(_route(name)))
     del routes[Tensor.unfold]  # another op of that name
     for name in ("matmul", "mm", "addmm"):
         route = route_through(getattr(_products, name))

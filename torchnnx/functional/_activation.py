@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnnx._base.activation_table import PUBLIC_ROWS, Row
-from torchnnx._base.checks import check_tensor
-from torchnnx._base.dtypes import in_float32_under_autocast
+from torchnnx._base.checks import check_companion, check_tensor
+from torchnnx._base.dtypes import as_under_autocast, in_float32_under_autocast
+from torchnnx._core.gate import spared
 from torchnnx._core.redirection import Ready, Route
 from torchnnx._ops.activation import public as ours
-from torchnnx.functional._stand_in import in_autocast_dtype, stand_in
+from torchnnx._ops.activation.spec import check_learned
+from torchnnx.functional._stand_in import stand_in
 
 
 def options(row: Row) -> dict[str, Any]:
@@ -48,10 +50,17 @@ def _from_row(row: Row, always_in_place: bool = False) -> Callable[..., Tensor]:
         for key, value in kwargs.items():
             values[names.index(key)] = value
         inplace = bool(values.pop()) if "inplace" in names else always_in_place
-        if row_name == "softplus":
-            input = in_float32_under_autocast(input, "cuda", "mps", "xpu")
         ours.checked_activation(input, row_name, values, name)
-        return lambda: ours.activate(row_name, input, values, inplace, name)
+
+        def run() -> Tensor:
+            x = spared(input) if row.spares_input and not inplace else input
+            if row_name == "softplus":
+                x = in_float32_under_autocast(x, "cuda", "mps", "xpu")
+            elif row_name == "logsigmoid" and x.is_cpu:
+                x = x.contiguous()  # as stock's result is
+            return ours.activate(row_name, x, values, inplace, name)
+
+        return run
 
     activation.__doc__ = (
         f"`torchnnx.{row.name}`{', in place,' * always_in_place} as in `torch.nn.functional`."
@@ -73,10 +82,10 @@ def _glu(input: Tensor, dim: int = -1) -> Ready[Tensor]:
 
 def _prelu(input: Tensor, weight: Tensor) -> Ready[Tensor]:
     """`torchnnx.leaky_relu` with `weight` as its slope, as in `torch.nn.functional`."""
-    check_tensor("prelu", "weight", weight)
-    input = in_autocast_dtype(input)
-    ours.checked_activation(input, "leaky_relu", (weight,), "prelu")
-    return lambda: ours.activate("leaky_relu", input, (weight,), function="prelu")
+    check_tensor("prelu", "x", input)
+    check_companion("prelu", "weight", weight, "x", input, autocast=True)
+    check_learned("prelu", "weight", weight, input, None)
+    return lambda: ours.activate("leaky_relu", as_under_autocast(input), (weight,), False, "prelu")
 
 
 def _rrelu(

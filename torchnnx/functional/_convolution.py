@@ -2,14 +2,43 @@
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from torchnnx._base import internals
+from torchnnx._base.layout import prefers_channels_last
 from torchnnx._base.window import Padding, Sizes
+from torchnnx._core.gate import spared
 from torchnnx._core.redirection import Ready
 from torchnnx._ops.convolution import public as ours
 from torchnnx._ops.convolution.dense import check_dense, dense
+from torchnnx._ops.convolution.layer import Layer
 from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in, typed_as
+
+
+def _in_stock_layout(y: Tensor, weight: Tensor, layer: Layer, transposed: bool) -> Tensor:
+    """With one axis, stock follows the weight. With three, only some kernels of its follow any."""
+    if weight.ndim == 3:
+        is_last = weight.stride(1) == 1 and prefers_channels_last(weight, 2)
+        return y.mT.contiguous().mT.clone() if is_last else y
+    if not layer.channels_last or is_dynamo_compiling() or y.numel() == 0:
+        return y
+    window, last = layer.window, torch.channels_last_3d
+    channels = weight.shape[0] if transposed else weight.shape[1] * layer.groups
+    shape = (
+        len(y) if y.ndim == 5 else 1,
+        channels,
+        *(window.output if transposed else window.input),
+    )
+    x, filters = (
+        torch.empty(size, dtype=y.dtype, device=y.device, memory_format=last)
+        for size in (shape, weight.shape)
+    )
+    options = window.stride, window.low, window.dilation, transposed, [0] * 3, layer.groups
+    chosen = internals.convolution_backend(x, filters, None, *options)
+    return y if internals.convolution_format(x, filters, chosen) is last else y.contiguous()
 
 
 def _conv(rank: int) -> Callable[..., Tensor]:
@@ -30,8 +59,17 @@ def _conv(rank: int) -> Callable[..., Tensor]:
         check_rank(name, "weight", weight, rank + 2)
         stride, padding, dilation = map(per_axis_or_one, (stride, padding, dilation))
         arguments = input, weight, bias, stride, padding, dilation, groups
-        ours.checked_conv(*arguments, algorithm)
-        return lambda: ours.conv(*arguments, algorithm=algorithm)
+        _, layer = ours.checked_conv(*arguments, algorithm)
+        if weight.shape[1] == 0:
+            raise ValueError(f"{name}: stock's result has no channels if the input has none")
+
+        def run() -> Tensor:
+            is_copied = layer.window.low != layer.window.high  # stock pads a copy
+            x = spared(input, weight) if is_copied else input
+            y = ours.conv(x, *arguments[1:], algorithm=algorithm)
+            return y if rank == 2 else _in_stock_layout(y, weight, layer, False)
+
+        return run
 
     return stand_in(name, conv, getattr(F, name))
 
@@ -57,8 +95,13 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
             per_axis_or_one, (stride, padding, output_padding, dilation)
         )
         arguments = input, weight, bias, stride, padding, extra, groups, dilation
-        ours.checked_conv_transpose(*arguments, algorithm)
-        return lambda: ours.conv_transpose(*arguments, algorithm=algorithm)
+        _, layer = ours.checked_conv_transpose(*arguments, algorithm)
+
+        def run() -> Tensor:
+            y = ours.conv_transpose(*arguments, algorithm=algorithm)
+            return y if rank == 2 else _in_stock_layout(y, weight, layer, True)
+
+        return run
 
     return stand_in(name, conv_transpose, getattr(F, name))
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnnx._base.dtypes import FLOATS
+from torchnnx._base.dtypes import FLOATS, HALVES
+from torchnnx._core.gate import spared
 from torchnnx._core.redirection import Ready
 from torchnnx._ops.normalization import public as normalization
 from torchnnx.functional._stand_in import stand_in, typed_as
@@ -33,7 +34,16 @@ def _rms_norm(
 ) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.rms_norm`."""
     normalization.by_last_axes(input, weight, None, "rms_norm", normalized_shape, eps)
-    return lambda: normalization.rms_norm(input, normalized_shape, weight, eps)
+
+    def run() -> Tensor:
+        if input.requires_grad and input.dtype not in HALVES:
+            return normalization.rms_norm(input, normalized_shape, weight, eps)
+        # Stock's is made of other ops, which then keep copies or nothing.
+        return normalization.rms_norm(
+            spared(input, weight), normalized_shape, spared(weight, input), eps
+        )
+
+    return run
 
 
 def _group_norm(
@@ -45,7 +55,9 @@ def _group_norm(
 ) -> Ready[Tensor]:
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.group_norm`."""
     normalization.by_groups(input, weight, bias, num_groups, eps)
-    return lambda: normalization.group_norm(input, num_groups, weight, bias, eps)
+    return lambda: normalization.group_norm(
+        input, num_groups, weight, spared(bias, input, weight), eps
+    )
 
 
 def _batch_norm(
@@ -61,7 +73,9 @@ def _batch_norm(
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.batch_norm`."""
     operands = input, running_mean, running_var, weight, bias
     normalization.by_channel(*operands, "batch_norm", training, momentum, eps)
-    return lambda: normalization.batch_norm(*operands, training, momentum, eps)
+    return lambda: normalization.batch_norm(
+        *operands[:4], spared(bias, input, weight), training, momentum, eps
+    )
 
 
 def _instance_norm(
@@ -77,22 +91,27 @@ def _instance_norm(
     """Its namesake in `torch.nn.functional`, computed by `torchnnx.instance_norm`."""
     operands = input, running_mean, running_var, weight, bias
     normalization.by_channel(*operands, "instance_norm", use_input_stats, momentum, eps)
-    return lambda: normalization.instance_norm(*operands, use_input_stats, momentum, eps)
+    return lambda: normalization.instance_norm(
+        *operands[:3],
+        spared(weight, input, bias),
+        spared(bias, input, weight),
+        use_input_stats,
+        momentum,
+        eps,
+    )
 
 
 def _along_an_axis(name: str) -> Callable[..., Tensor]:
-    ours = getattr(normalization, name)
-
     def softmax(
         input: Tensor, dim: Any = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
     ) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by that in `torchnnx`."""
         normalization.by_axis(input, name, dim)
         if dtype is None:
-            return lambda: ours(input, dim)
+            return lambda: normalization.along_axis(name, input, dim, True)
         if dtype not in FLOATS:
             raise TypeError(f"{name}: dtype is {dtype}; expected a float type")
-        return lambda: ours(input.to(dtype), dim).to(dtype)
+        return lambda: normalization.along_axis(name, input.to(dtype), dim, True).to(dtype)
 
     return stand_in(name, softmax, getattr(F, name))
 

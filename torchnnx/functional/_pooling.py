@@ -35,6 +35,10 @@ def _window(
     return kernel_size, per_axis_or_one(stride), per_axis_or_one(padding)
 
 
+def _in_stock_dtype(x: Tensor, is_widened: bool) -> Tensor:
+    return in_float32_under_autocast(x, "cpu") if is_widened else x
+
+
 def _max_pool(rank: int, always_indices: bool = False) -> Callable[..., Any]:
     name = f"max_pool{rank}d" + "_with_indices" * always_indices
 
@@ -50,12 +54,14 @@ def _max_pool(rank: int, always_indices: bool = False) -> Callable[..., Any]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.maxpool`."""
         window = _window(name, rank, input, kernel_size, stride, padding)
         indices = always_indices or bool(return_indices)
-        if rank == 3 and not indices:
-            input = in_float32_under_autocast(input, "cpu")
         dilation = per_axis_or_one(dilation)
         checked_pooling(input, "maxpool", *window, dilation, ceil_mode)
         return lambda: maxpool(
-            input, *window, dilation, ceil_mode=ceil_mode, return_indices=indices
+            _in_stock_dtype(input, rank == 3 and not indices),
+            *window,
+            dilation,
+            ceil_mode=ceil_mode,
+            return_indices=indices,
         )
 
     return stand_in(name, max_pool, getattr(F, name), ORDERED)
@@ -67,7 +73,11 @@ def _means(
     checked_pooling(x, "meanpool", *window, 1, ceil_mode)
     checked_count(pads, divisor)
     return lambda: meanpool(
-        x, *window, ceil_mode=ceil_mode, count_include_pad=pads, divisor_override=divisor
+        _in_stock_dtype(x, len(window[0]) == 3),
+        *window,
+        ceil_mode=ceil_mode,
+        count_include_pad=pads,
+        divisor_override=divisor,
     )
 
 
@@ -98,7 +108,6 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
     ) -> Ready[Tensor]:
         """Its namesake in `torch.nn.functional`, computed by `torchnnx.meanpool`."""
         window = _window(name, rank, input, kernel_size, stride, padding)
-        input = in_float32_under_autocast(input, "cpu") if rank == 3 else input
         return _means(input, window, ceil_mode, count_include_pad, divisor_override)
 
     return stand_in(name, avg_pool, getattr(F, name))

@@ -4,30 +4,30 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnnx._base.checks import check_tensor
+from torchnnx._base.checks import check_companion, check_tensor
 from torchnnx._base.results import reshaped
+from torchnnx._core.gate import spared
 from torchnnx._core.redirection import Declined, Ready
-from torchnnx._core.remembered import remembered
 from torchnnx._ops.convolution.bilinear import conv_data_grad
 from torchnnx._ops.convolution.dense import as_rows, check_dense, dense
 from torchnnx._ops.convolution.layer import DENSE
-from torchnnx._ops.convolution.public import checked_conv, conv
-
-
-@remembered(tensors=3)
-def _check_factors(x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
-    check_dense(x, matrix.t(), bias)
+from torchnnx._ops.convolution.public import conv
 
 
 def _times_matrix(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Ready[Tensor]:
     """The matrix's gradient has the layout of the matrix, whether that is transposed or not."""
-    _check_factors(x, matrix, bias)
-    if matrix.stride(0) < matrix.stride(1):
-        return lambda: dense(x, matrix.t(), bias)
-    if x.ndim == 2:
-        return lambda: conv_data_grad(x, matrix, bias, DENSE)
-    shape = (*x.shape[:-1], matrix.shape[1])
-    return lambda: reshaped(conv_data_grad(as_rows(x), matrix, bias, DENSE), shape)
+    check_dense(x, matrix, bias, True)
+
+    def run() -> Tensor:
+        vector = bias if bias is None or bias.ndim == 1 else bias.squeeze(0)
+        if matrix.stride(0) < matrix.stride(1):
+            return dense(x, matrix.t(), vector)
+        if x.ndim == 2:
+            return conv_data_grad(x, matrix, vector, DENSE)
+        y = conv_data_grad(as_rows(x), matrix, vector, DENSE)
+        return reshaped(y, (*x.shape[:-1], matrix.shape[1]))
+
+    return run
 
 
 def matmul(input: Tensor, other: Tensor) -> Ready[Tensor] | Declined:
@@ -40,10 +40,16 @@ def matmul(input: Tensor, other: Tensor) -> Ready[Tensor] | Declined:
     if other.ndim == 1:
         check_dense(other, input, None)
         return lambda: dense(other, input)
-    columns, filters = other.flatten(0, -3), input.unsqueeze(2)
-    checked_conv(columns, filters, None, 1, 0, 1, 1, "auto")
+    check_tensor("matmul", "input", input)
+    check_companion("matmul", "other", other, "input", input, autocast=True)
+    if other.shape[-2] != input.shape[1] or other.shape[-1] == 0:
+        return Declined("the factors do not fit, or one is empty")
+
+    def columns() -> Tensor:  # stock multiplies a transposed copy
+        return (spared(other, input) if input.requires_grad else other).flatten(0, -3)
+
     shape = (*other.shape[:-2], input.shape[0], other.shape[-1])
-    return lambda: reshaped(conv(columns, filters), shape)
+    return lambda: reshaped(conv(columns(), input.unsqueeze(2)), shape)
 
 
 def addmm(
@@ -55,8 +61,7 @@ def addmm(
             return Declined("a factor is not a matrix")
     if beta != 1 or alpha != 1:
         return Declined("alpha or beta is not 1")
-    is_row = isinstance(input, Tensor) and input.ndim == 2 and input.shape[0] == 1
-    return _times_matrix(mat1, mat2, input.squeeze(0) if is_row else input)
+    return _times_matrix(mat1, mat2, input)
 
 
 def mm(input: Tensor, mat2: Tensor) -> Ready[Tensor] | Declined:

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from torchnnx._base.dtypes import FLOATS, as_under_autocast
+from torchnnx._base.dtypes import FLOATS
 from torchnnx._base.internals import PLAIN_TYPES, has_function_handler, is_tracer_s, redefines_ops
 from torchnnx._core.redirection import Declined, Ready, Route, has_redirection, without_redirection
 
@@ -158,8 +158,3 @@ def check_rank(function: str, name: str, tensor: Any, *ranks: int) -> None:
             f"{function}: {name} has shape {tuple(tensor.shape)}; "
             f"expected {' or '.join(map(str, ranks))} axes"
         )
-
-
-def in_autocast_dtype(tensor: Any) -> Any:
-    """For the ops that stock's autocast runs in its low precision."""
-    return as_under_autocast(tensor) if isinstance(tensor, Tensor) else tensor

@@ -113,9 +113,10 @@ struct Hardswish : Masking {
   static constexpr char kName[] = "hardswish";
   template <class V>
   static TORCHNNX_INLINE V derivative(int n, V x, Parameters<V>) {
-    const V inner = n == 0   ? x * ((x + 3) / 6)
-                    : n == 1 ? (x + all<V>(1.5)) / 3
-                             : all<V>(n == 2 ? 1.0 / 3 : 0);
+    const V inner = n == 0             ? x * ((x + 3) / 6)
+                    : n == 1           ? (x + all<V>(1.5)) / 3
+                    : magnitude(x) < 3 ? all<V>(n == 2 ? 1.0 / 3 : 0)
+                                       : V{};
     return x <= -3 ? V{} : x >= 3 ? identity(n, x) : inner;
   }
 };
@@ -392,12 +393,32 @@ struct Sin : Definition {
   }
 };
 
+// The slopes of tanh and sigmoid are quadratic in their result y. These are the derivatives of such
+// a slope by y, from the first one on, taken from x: near y = 1/2, sigmoid's 1 - 2 y would cancel.
+struct QuadraticBend : Definition {
+  static constexpr char kName[] = "quadratic_bend";
+  template <class V>
+  static TORCHNNX_INLINE V derivative(int n, V x, Parameters<V> p) {
+    return n == 0 ? p.first * hyperbolic_tangent(0, p.second * x) : all<V>(n == 1 ? -2 : 0);
+  }
+};
+
+// The same for elu and its kin, whose slope is linear in the result left of zero.
+struct LinearBend : Definition {
+  static constexpr char kName[] = "linear_bend";
+  template <class V>
+  static TORCHNNX_INLINE V derivative(int n, V x, Parameters<V> p) {
+    return n > 0 ? V{} : x < 0 ? p.first : V{};
+  }
+};
+
 template <class... Definitions>
 struct List {};
 
 // A position in this list is an Activation::index.
-using Activations = List<Relu, LeakyRelu, Hardtanh, Relu6, Softshrink, Trelu, Hardsigmoid,
-                         Hardswish, Elu, Selu, Celu, Sigmoid, Logsigmoid, Softplus, Tanh,
-                         Tanhshrink, Lisht, Logcosh, Silu, Mish, Gelu, GeluTanh, Softsign, Sin>;
+using Activations =
+    List<Relu, LeakyRelu, Hardtanh, Relu6, Softshrink, Trelu, Hardsigmoid, Hardswish, Elu, Selu,
+         Celu, Sigmoid, Logsigmoid, Softplus, Tanh, Tanhshrink, Lisht, Logcosh, Silu, Mish, Gelu,
+         GeluTanh, Softsign, Sin, QuadraticBend, LinearBend>;
 
 }  // namespace torchnnx::maths

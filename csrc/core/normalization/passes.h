@@ -36,14 +36,15 @@ struct Element {
 template <class A>
 struct Constants {
   A count, eps, root_eps;
-  bool centres, is_fixed;
+  bool centres, is_fixed, is_moved;
 
   explicit Constants(const Normalization& op)
       : count(static_cast<A>(op.rows * op.width)),
         eps(static_cast<A>(op.eps)),
         root_eps(static_cast<A>(sqrt(fabs(op.eps)))),
         centres(op.form != NormForm::rms),
-        is_fixed(op.form == NormForm::fixed) {}
+        is_fixed(op.form == NormForm::fixed),
+        is_moved(op.form == NormForm::softmax_slope_moved) {}
 };
 
 // The three forms that standardize differ only by their Constants.
@@ -298,6 +299,51 @@ struct Apply : Pass {
   }
 };
 
+// The passes of the slopes. With p the softmax, g the cotangent and v the direction, they take the
+// sums of p g; p v, and for its logarithm those of g; p v.
+template <NormForm F, NormMode M, bool kLast>
+struct Slope : Pass {
+  static constexpr bool kPlain = F == NormForm::softmax_slope, kIsLast = kLast;
+  static constexpr int kSums = kPushes<M> ? 2 : 1, kKnown = kLast ? kProjection + kSums : 0;
+  static constexpr bool kWritesValue = kLast && kPushes<M>, kWritesGradient = kLast;
+  static constexpr NormMode kMode = M;
+
+  template <class V, class A>
+  static TORCHNNX_INLINE void step([[maybe_unused]] Values<V, kSums>& sums, const Group<V>& group,
+                                   Element<V>& e, [[maybe_unused]] const Constants<A>& constants) {
+    [[maybe_unused]] const V p = kPlain ? e.x : exponential_of(Group<V>{}, e.x);
+    [[maybe_unused]] const V g = e.cotangent, v = e.direction, *sum = &group[kProjection];
+    if constexpr (!kLast) {
+      sums[0] += kPlain ? p * g : g;
+      if constexpr (kPushes<M>) sums[1] = multiply_add(constants.is_moved ? g : p, v, sums[1]);
+    } else if constexpr (!kPushes<M>) {
+      e.gradient = kPlain ? p * (g - sum[0]) : multiply_add(-sum[0], p, g);
+    } else if constexpr (kPlain) {
+      e.value = p * (v - sum[1]);
+      e.gradient = multiply_add(v, g - sum[0], -(constants.is_moved ? p : g) * sum[1]);
+    } else {
+      e.value = v - sum[1];
+      e.gradient = -sum[0] * p * v;
+    }
+  }
+  template <class V, class A>
+  static TORCHNNX_INLINE void finish(Group<V>& group, const Values<V, kSums>& sums,
+                                     const Constants<A>&) {
+    TORCHNNX_UNROLL_ORDERS
+    for (int i = 0; i < kSums; ++i) group[kProjection + i] = sums[i];
+  }
+};
+
+template <NormMode M>
+struct Projections<NormForm::softmax_slope, M> : Slope<NormForm::softmax_slope, M, false> {};
+template <NormMode M>
+struct Apply<NormForm::softmax_slope, M> : Slope<NormForm::softmax_slope, M, true> {};
+template <NormMode M>
+struct Projections<NormForm::log_softmax_slope, M> : Slope<NormForm::log_softmax_slope, M, false> {
+};
+template <NormMode M>
+struct Apply<NormForm::log_softmax_slope, M> : Slope<NormForm::log_softmax_slope, M, true> {};
+
 // The second pass of the value. A derivative has one pass before Apply, and fixed statistics none.
 template <NormForm F>
 using Spread = std::conditional_t<F == kNorm, Moments, Exponentials<F == NormForm::log_softmax>>;
@@ -305,19 +351,25 @@ using Spread = std::conditional_t<F == kNorm, Moments, Exponentials<F == NormFor
 // Calls body(form, mode) with both as constants.
 template <class Body>
 void with_form_and_mode(const Normalization& op, Body&& body) {
+  using M = NormMode;
+  const auto pulling = [&](auto form) {
+    if (op.mode == M::second) return body(form, std::integral_constant<M, M::second>{});
+    return body(form, std::integral_constant<M, M::pullback>{});
+  };
   const auto with_mode = [&](auto form) {
-    using M = NormMode;
     switch (op.mode) {
       case M::value: return body(form, std::integral_constant<M, M::value>{});
-      case M::pullback: return body(form, std::integral_constant<M, M::pullback>{});
       case M::pushforward: return body(form, std::integral_constant<M, M::pushforward>{});
-      case M::second: return body(form, std::integral_constant<M, M::second>{});
+      default: return pulling(form);
     }
   };
   using F = NormForm;
   switch (op.form) {
     case F::softmax: return with_mode(std::integral_constant<F, F::softmax>{});
     case F::log_softmax: return with_mode(std::integral_constant<F, F::log_softmax>{});
+    case F::softmax_slope:
+    case F::softmax_slope_moved: return pulling(std::integral_constant<F, F::softmax_slope>{});
+    case F::log_softmax_slope: return pulling(std::integral_constant<F, F::log_softmax_slope>{});
     default: return with_mode(std::integral_constant<F, kNorm>{});
   }
 }

@@ -50,14 +50,6 @@ class Buffer : public Matrix<A> {
       store(at, change(load(at)));
   }
 
-  bool is_finite() const {
-    Mask<Vec<A>> bad{};
-    for (int64_t at = 0; at < size_; at += kLanes<A>) bad |= load(this->data + at) * 0 != 0;
-    for (int i = 0; i < kLanes<A>; ++i)
-      if (bad[i]) return false;
-    return true;
-  }
-
  private:
   Steps down_;
   int64_t size_;

@@ -34,14 +34,13 @@ class Scores {
         store(to + key * pitch_ + lane, splat<V>(values[key * stride]));
   }
 
-  // Adding keeps a NaN, as the composed formula does.
+  // Even a NaN, as stock's fused kernels do: the later keys may be memory not yet written.
   void hide_later_keys(A* scores) const {
     for (int64_t key = queries_.first + 1; key < keys_; ++key) {
       const V earlier = splat<V>(std::min(key - queries_.first, kStrip));
       for (int64_t lane = 0; lane < queries_.count; lane += L) {
         A* const at = scores + key * pitch_ + lane;
-        store(at,
-              load(at) + (iota<V>() + static_cast<A>(lane) < earlier ? splat<V>(-INFINITY) : V{}));
+        store(at, iota<V>() + static_cast<A>(lane) < earlier ? splat<V>(-INFINITY) : load(at));
       }
     }
   }

@@ -18,20 +18,16 @@ class Packed : public Buffer<A> {
   explicit Packed(const Matrices& tensor)
       : Buffer<A>(bool(tensor), tensor.rows, tensor.columns), tensor_(tensor) {}
 
-  // Returns whether it is finite, if it `checks`.
-  bool read(const Attention& op, int64_t matrix, bool checks) {
+  void read(const Attention& op, int64_t matrix) {
     const Place place(tensor_, op.point[kQuery].batch, matrix);
-    if (!tensor_ || place.offset == held_) return is_finite_;
-    if (checks && held_ < 0) this->clear();
+    if (!tensor_ || place.offset == held_) return;
     held_ = place.offset;
     Slice<A>(tensor_, place, {0, tensor_.rows}).read(*this);
-    return is_finite_ = !checks || this->is_finite();
   }
 
  private:
   const Matrices& tensor_;
   int64_t held_ = -1;
-  bool is_finite_ = true;
 };
 
 // A strip of queries, of their directions or of the cotangent, times a factor, both ways round.
@@ -47,8 +43,8 @@ struct Strip {
     across.clear(), down.clear();
   }
 
-  bool read(const Attention& op, int64_t matrix, Range queries, A factor, bool checks) const {
-    if (!tensor) return true;
+  void read(const Attention& op, int64_t matrix, Range queries, A factor) const {
+    if (!tensor) return;
     const Slice<A> slice(tensor, Place(tensor, op.point[kQuery].batch, matrix), queries);
     if (queries.count < kStrip) across.clear();
     slice.read(across.transposed());
@@ -56,7 +52,6 @@ struct Strip {
     if (factor != 1)
       for (const Buffer<A>* buffer : {&across, &down})
         buffer->change([&](Vec<A> x) { return x * factor; });
-    return !checks || across.is_finite();
   }
 };
 
@@ -148,14 +143,12 @@ class Strips {
 
   void enter(int64_t matrix, Range queries) {
     matrix_ = matrix, queries_ = queries;
-    // Hidden keys have weights of 0, and only a finite factor leaves those at 0.
-    bool skips = may_skip_;
     for (Packed<A>* packed : {&key_, &value_, &key_direction_, &value_direction_})
-      skips &= packed->read(op_, matrix, may_skip_);
-    skips &= query_.read(op_, matrix, queries, op_.scale, skips);
-    skips &= query_direction_.read(op_, matrix, queries, op_.scale, skips);
-    skips &= cotangent_.read(op_, matrix, queries, 1, skips);
-    keys_ = skips ? std::min(all_keys_, queries.first + queries.count) : all_keys_;
+      packed->read(op_, matrix);
+    query_.read(op_, matrix, queries, op_.scale);
+    query_direction_.read(op_, matrix, queries, op_.scale);
+    cotangent_.read(op_, matrix, queries, 1);
+    keys_ = may_skip_ ? std::min(all_keys_, queries.first + queries.count) : all_keys_;
   }
 
   bool read_mask(const Scores<A>& scores, const Buffer<A>& to, const Matrices& mask) const {

@@ -102,7 +102,8 @@ class Tables {
   void read(int64_t table, const Tile& tile) const {
     const Rows<A> known = groups(table);
     if (op_.mode != NormMode::value) {
-      for (int i = 0; i < kMean; ++i) std::copy_n(stored(tile)[i], count(tile), known[i]);
+      for (int i = 0; op_.statistics && i < kMean; ++i)
+        std::copy_n(stored(tile)[i], count(tile), known[i]);
     } else if (op_.form == NormForm::fixed) {
       const passes::Constants<A> constants(op_);
       for (int64_t at = 0; at < count(tile); ++at) {
@@ -148,8 +149,9 @@ class Worker {
         patch{{}, 0, tiling.folded_rows, passes::Constants<A>(op), {}, 1, {}, {}, {}, {}, {}} {
     const bool pulls = op.mode == NormMode::pullback || op.mode == NormMode::second;
     const bool pushes = op.mode == NormMode::pushforward || op.mode == NormMode::second;
-    const bool used[] = {
-        true, pulls, pushes, pushes || !pulls, pulls, op.form >= NormForm::softmax};
+    const bool used[] = {true,   pulls,
+                         pushes, pushes || !pulls,
+                         pulls,  op.form == NormForm::softmax || op.form == NormForm::log_softmax};
     for (int i = 0; i < kOperands; ++i) {
       if (!used[i] || (tensors_[i] && size_of(op.dtype) == sizeof(A))) continue;
       buffers_[i].emplace(tiling.tile_elements());

@@ -122,11 +122,13 @@ TORCHNNX_KERNEL void normalize_groups(const TORCHNNX_GRID_CONSTANT Launch<A> lau
   for (int64_t job = blockIdx.x; job < teams.jobs; job += gridDim.x) {
     const Teams::Share share = teams.share(job);
     const bool reports = share.is_real && share.part == 0 && teams.rank() == 0;
-    A* const statistics = static_cast<A*>(launch.op.statistics) + share.group;
+    [[maybe_unused]] A* const statistics =
+        static_cast<A*>(launch.op.statistics) + (F < NormForm::softmax_slope ? share.group : 0);
     Group<A> group{};
     if constexpr (M != NormMode::value) {
       TORCHNNX_UNROLL
-      for (int i = 0; i < kMean; ++i) group[i] = statistics[i * teams.groups];
+      for (int i = 0; i < (F < NormForm::softmax_slope ? kMean : 0); ++i)
+        group[i] = statistics[i * teams.groups];
       using Projections = passes::Projections<F, M>;
       if (!launch.constants.is_fixed && !reduce<Projections>(launch, share, group, 0, stage))
         continue;

@@ -28,7 +28,6 @@ def activation(
     order: int,
     parameter_order: int,
 ) -> None:
-    row = ROWS[name]
     z = widened(x) if bias is None else widened(x) + along(bias, dim, x.ndim)
     # A kink has to lie where it does in the dtype that the kernels compute in.
     p = z.new_full((), first) if parameter is None else along(parameter, dim, x.ndim)
@@ -40,7 +39,7 @@ def activation(
     product = derivative
     for multiplier in multipliers:
         product = product if multiplier is None else product * multiplier
-    masks = order > 0 and row.degree <= 2 and not row.learns
+    masks = order > 0 and name in ROWS and ROWS[name].degree <= 2 and not ROWS[name].learns
     result.copy_(product.masked_fill(derivative == 0, 0) if masks else product)
 
 

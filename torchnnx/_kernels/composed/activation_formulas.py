@@ -120,7 +120,7 @@ def _celu_left(k: int, n: int, x: Tensor, alpha: Tensor) -> Tensor:
 
 def hardswish(n: int, x: Tensor, *_: Any) -> Tensor:
     inner = x * (x + 3) / 6 if n == 0 else _identity(n - 1, x + 1.5) / 3
-    return where(x <= -3, 0, where(x >= 3, _identity(n, x), inner))
+    return where((x <= -3) | (x.isnan() & (n > 1)), 0, where(x >= 3, _identity(n, x), inner))
 
 
 def softplus(n: int, x: Tensor, beta: Tensor, threshold: float) -> Tensor:
@@ -179,6 +179,10 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "gelu": lambda n, x, *_: _gated(n, x, _normal),
     "gelu_tanh": lambda n, x, *_: _gated(n, x, _logistic_of_cubic),
     "sin": lambda n, x, *_: (x.cos() if n % 2 else x.sin()) * (-1) ** (n // 2),
+    "quadratic_bend": lambda n, x, scale, rate: (
+        scale * (rate * x).tanh() if n == 0 else -2 * _identity(n, x)
+    ),
+    "linear_bend": lambda n, x, slope, _: where((x < 0) & (n == 0), slope, 0),
 }
 
 # f(k, n, x, parameter): also k >= 1 times by the parameter, for the rows that learn theirs.

@@ -121,7 +121,7 @@ def fill_parts(
 
 def normalize(
     results: Row,
-    statistics: Tensor,
+    statistics: Any,
     point: Sequence[Any],
     cotangent: Tensor | None,
     direction: Row | None,

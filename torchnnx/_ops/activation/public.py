@@ -11,9 +11,8 @@ from torchnnx._base.activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spe
 from torchnnx._base.checks import check_tensor, choice, describe, flag, integer
 from torchnnx._base.dtypes import FLOATS, INTEGERS
 from torchnnx._base.internals import PLAIN_TYPES
-from torchnnx._base.layout import is_dense
-from torchnnx._base.results import reshaped, written_to
-from torchnnx._core.gate import DISPATCH, way
+from torchnnx._base.results import written_to
+from torchnnx._core.gate import DISPATCH, is_plain, way
 from torchnnx._core.remembered import remembered
 from torchnnx._ops.activation.channels import channel_add
 from torchnnx._ops.activation.pointwise import apply, at, overwrite
@@ -37,9 +36,9 @@ def checked_activation(
 
 
 def _in_place(spec: Spec, x: Tensor) -> Tensor:
-    is_plain = spec.parameter is None and way((x,)) is not DISPATCH
-    if is_plain and is_dense(x) and (not x.is_inference() or torch.is_inference_mode_enabled()):
-        return overwrite(spec, x)
+    fits = spec.parameter is None and is_plain(x) and 0 not in x.stride()
+    if fits and (not x.is_inference() or torch.is_inference_mode_enabled()):
+        return overwrite(spec.in_place(), x)
     return written_to(x, apply(spec, x.clone()))
 
 
@@ -119,7 +118,7 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
 def _random_slopes(x: Tensor, lower: float, upper: float) -> Tensor:
     """Stock draws a slope per element, but on the CPU a float64 for each one that needs it."""
     if not x.is_cpu:
-        return torch.empty_like(x).uniform_(lower, upper)
+        return torch.where(x > 0, 1, torch.empty_like(x).uniform_(lower, upper))
     negative = x <= 0
     count = int(negative.sum()) if way((x,)) is not DISPATCH else x.shape[0]
     draws = x.new_empty(count, dtype=torch.float64).uniform_(lower, upper)
@@ -151,9 +150,9 @@ def rrelu(
     if not flag("rrelu", "training", training):
         x = x if inplace else x.contiguous()  # stock's result is contiguous in both modes
         return activate("leaky_relu", x, ((lower + upper) / 2,), inplace, "rrelu")
-    flat = (x.clone() if inplace else x).flatten()
-    slopes = _random_slopes(flat.detach(), lower, upper)
-    y = reshaped(apply(Spec(Formula("leaky_relu"), slopes), flat, dim=0), x.shape)
+    point = (x.clone() if inplace else x).contiguous()
+    slopes = _random_slopes(point.detach().flatten(), lower, upper).view(x.shape)
+    y = at(point, Formula("leaky_relu", 1.0)).along((slopes,))
     return written_to(x, y) if inplace else y
 
 

@@ -35,6 +35,9 @@ class LeakyWithSigns(Fused[tuple[Tensor, Tensor]], name="leaky_relu_with_signs")
     def fits(self, records: bool) -> bool:
         return backend.runs_cpu_kernels(self.x) and is_dense(self.x)
 
+    def factors(self) -> Sequence[Tensor | None]:
+        return ()
+
     def decompose(self) -> tuple[Tensor, Tensor]:
         return _derivative(self.x, self.slope, ()), self.x.new_empty(0, dtype=torch.uint8)
 

@@ -48,18 +48,14 @@ def as_companion(function: str, name: str, value: Any, x: Tensor) -> Tensor:
     return value
 
 
-def _learned(function: str, name: str, value: Tensor, x: Tensor, channels: int | None) -> Tensor:
-    value = as_companion(function, name, value, x)
+def check_learned(function: str, name: str, value: Tensor, x: Tensor, channels: int | None) -> None:
     if channels is None:
         channels = x.shape[1] if x.ndim > 1 else 1
-    if value.ndim == 1 and value.shape[0] == channels:
-        return value
-    if value.numel() != 1:
+    if not (value.ndim == 1 and value.shape[0] == channels) and value.numel() != 1:
         raise ValueError(
             f"{function}: {name} has shape {tuple(value.shape)}; expected one element"
             + (f", or shape ({channels},) for one per channel" if channels != 1 else "")
         )
-    return value if value.ndim == 1 else value.reshape(1)
 
 
 def make_spec(
@@ -76,7 +72,9 @@ def make_spec(
         variants = dict(row.variants)
         return Spec(Formula(variants[choice(function, name, value, variants)]))
     if row.learns and type(value) is not float and isinstance(value, Tensor):
-        return Spec(Formula(row.name), _learned(function, name, value, x, channels))
+        check_learned(function, name, value, x, channels)
+        value = as_companion(function, name, value, x)
+        return Spec(Formula(row.name), value if value.ndim == 1 else value.reshape(1))
     first = parameter_value(
         function, name, value, "a number or a tensor" if row.learns else "a number"
     )
@@ -107,4 +105,5 @@ def fusible_spec(function: str, activation: Any, x: Tensor, channels: int) -> Sp
     names = ["weight"] if isinstance(activation, torch.nn.PReLU) else parameter_names(row)
     if isinstance(activation, torch.nn.Hardtanh):  # nn.ReLU6 is one, and obeys its bounds
         row, names = ROWS["hardtanh"], ["min_val", "max_val"]
-    return make_spec(function, row, [getattr(activation, each) for each in names], x, channels)
+    spec = make_spec(function, row, [getattr(activation, each) for each in names], x, channels)
+    return spec.in_place() if getattr(activation, "inplace", False) else spec

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torchnnx._base.dtypes import accumulator
-from torchnnx._core.batching import mapped_first
 from torchnnx._core.declare import declare
+from torchnnx._core.op import Op
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
 from torchnnx._kernels import backend, composed
 from torchnnx._ops.attention import blocks, vendor
@@ -62,11 +62,6 @@ def _fill(
     return None
 
 
-def _in_front(tensors: Row, dims: Sequence[Any], size: int) -> list[Any]:
-    pairs = zip(tensors, dims, strict=True)
-    return [None if tensor is None else mapped_first(tensor, dim, size) for tensor, dim in pairs]
-
-
 def _scores(query: Tensor, key: Tensor) -> int:
     return math.prod(query.shape[:-1]) * key.shape[-2]
 
@@ -92,8 +87,7 @@ class Attend(Smooth[Tensor], name="attend"):
     def derivative_at(self) -> tuple[Any, Row, Any]:
         return AttendDerivative, self.tensors(), self.weighting
 
-    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
-        return self.over(*_in_front(self.tensors(), dims.tensors(), size)), 0
+    batch = Op.batch_in_front
 
 
 class AttendDerivative(Derivative, name="attend_derivative"):
@@ -125,10 +119,7 @@ class AttendDerivative(Derivative, name="attend_derivative"):
         widths = keys * self.key.shape[-1] + values * self.value.shape[-1]
         return _scores(self.query, self.key) * widths * 3 ** len(self.rows(self.directions))
 
-    def batch(self, size: int, dims: Any) -> tuple[Any, int]:
-        (*tensors, directions), (*tensor_dims, direction_dims) = self.tensors(), dims.tensors()
-        directions = _in_front(directions, direction_dims, size)
-        return self.over(*_in_front(tensors, tensor_dims, size), directions), 0
+    batch = Op.batch_in_front
 
 
 attend = declare(Attend)

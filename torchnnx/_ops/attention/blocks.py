@@ -48,10 +48,6 @@ def dropped(
     return is_kept.to(dtype) * (1 / (1 - dropout) if dropout < 1 else 0)
 
 
-def causal_mask(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(keys > queries, -math.inf, 0).to(dtype)
-
-
 def _for_each_matrix(tensor: Tensor, batch: Sequence[int]) -> Tensor:
     """(matrices, rows, columns), from batch sizes that divide those of `batch`."""
     pairs = list(zip(tensor.shape[:-2], batch, strict=True))
@@ -82,7 +78,7 @@ def _formula(
     query_numbers = torch.arange(first, first + queries, device=query.device).view(-1, 1, 1)
     key_numbers = torch.arange(keys, device=query.device)
     if weighting.is_causal:
-        scores = scores + causal_mask(query_numbers, key_numbers, scores.dtype)
+        scores = scores.masked_fill(key_numbers > query_numbers, -math.inf)
     is_hidden = (scores == -math.inf).all(2, keepdim=True)
     weights = normalized(scores.masked_fill(is_hidden, 0), None, None, None, _SOFTMAX)
     weights = weights.masked_fill(is_hidden, 0)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchnnx._base.checks import check_companion, check_tensor, flag, number
 from torchnnx._base.dtypes import FLOATS, as_under_autocast, dtype_under_autocast
 from torchnnx._base.internals import autocast_enabled
+from torchnnx._core.gate import spared
 from torchnnx._core.remembered import remembered
 from torchnnx._ops.attention.attend import attend
 from torchnnx._ops.attention.blocks import Weighting
@@ -102,6 +103,33 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]
 
 
+def _stock_fuses(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, is_grouped: bool
+) -> bool:
+    """Otherwise its result is contiguous, and it keeps products and copies, not the operands."""
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    if not query.is_cpu:
+        return query.dtype is not torch.float64
+    leading = 1 if is_grouped else 2
+    return (
+        dropout == 0
+        # This is the CPU's switch too. Dynamo cannot read it.
+        and (torch.compiler.is_dynamo_compiling() or torch.backends.cuda.flash_sdp_enabled())
+        and query.shape[:leading] == key.shape[:leading] == value.shape[:leading]
+        and query.shape[-1] == value.shape[-1]
+        and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
+    )
+
+
+def _unexpanded(mask: Tensor) -> Tensor:
+    """So that a copy is no larger than the mask's own memory."""
+    if mask.requires_grad:
+        return mask
+    return mask[tuple([slice(1 if stride == 0 else None) for stride in mask.stride()])]
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -123,6 +151,12 @@ def attention(
     """
     options = dropout_p, is_causal, scale, enable_gqa
     batch, weighting = checked_attention(query, key, value, attn_mask, *options)
+    if not _stock_fuses(query, key, value, attn_mask, weighting.dropout, enable_gqa):
+        operands = query, key, value, attn_mask
+        query = spared(query, *operands) if query.is_contiguous() else query.contiguous()
+        key, value = spared(key, *operands), spared(value, *operands)
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = spared(_unexpanded(attn_mask), *operands)
     if autocast_enabled():
         query, key, value = map(as_under_autocast, (query, key, value))
         attn_mask = None if attn_mask is None else as_under_autocast(attn_mask)

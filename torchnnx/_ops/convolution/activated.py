@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._base.activation_table import Formula, Spec
+from torchnnx._base.activation_table import Formula, Spec, bend_of
 from torchnnx._base.layout import is_dense
 from torchnnx._core.declare import declare
 from torchnnx._core.gate import RUN, observed, way
@@ -41,7 +41,9 @@ class _Activated(Op[Result]):
         return Conv(self.x, self.weight, self.bias, self.layer)
 
     def activation(self) -> Activation:
-        return at(self.kept, self.formula, self.parameter)
+        activation: Any = at(self.kept, self.formula, self.parameter)
+        activation.edge = self.edge
+        return activation
 
     def compute(self) -> Any:
         conv, has_z = self.conv(), isinstance(self, ConvAct)
@@ -103,6 +105,9 @@ class _Activated(Op[Result]):
 class ConvAct(_Activated[tuple[Tensor, Tensor]], name="conv_act"):
     def allocate(self) -> tuple[Tensor, Tensor]:
         return self.conv().allocate(), self.conv().allocate()
+
+    def goes_through_result(self) -> bool:
+        return self.parameter is None and bend_of(self.formula) is not None
 
     def jvp(self, tangent: Any) -> tuple[Tensor, Tensor]:
         y, z = self._tangents(tangent)

@@ -6,7 +6,9 @@ Throughout, `y` is a convolution's output or that output's cotangent.
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 
 from torchnnx._base.layout import empty
 from torchnnx._core.batching import fold, unfold
@@ -17,6 +19,29 @@ from torchnnx._kernels.backend import backend_for
 from torchnnx._ops.activation.channels import channel_sum
 from torchnnx._ops.convolution.layer import Layer
 from torchnnx._ops.convolution.libraries import library_for
+
+# A view made without gradients requires one, and yet has no edge to send it along.
+with torch.inference_mode(False), torch.no_grad():
+    _LOOSE_ZERO = torch.tensor(-0.0, device="cpu", requires_grad=True).view(())
+
+
+def _as_in_stock(op: Any, gradients: Gradients) -> Gradients:
+    """A convolution's gradients require a gradient if a factor does, even the constant ones."""
+    if not (torch.is_grad_enabled() and op.layer.window.kernel and hasattr(op, "node")):
+        return gradients
+
+    def is_loose(gradient: Tensor | None) -> bool:
+        plain = None if gradient is None else debug_unwrap(gradient)
+        return type(plain) is Tensor and not plain.requires_grad
+
+    if not any(map(is_loose, gradients)):
+        return gradients
+    factors = zip(op.tensors()[:2], op.node.needs_input_grad, strict=False)
+    if not any(
+        flag if each is None else debug_unwrap(each).requires_grad for each, flag in factors
+    ):
+        return gradients
+    return tuple([g + _LOOSE_ZERO if g is not None and is_loose(g) else g for g in gradients])
 
 
 def weight_pairs(weight: Tensor, layer: Layer) -> int:
@@ -71,11 +96,9 @@ class Conv(Bilinear, name="conv"):
         return self.x.shape[0] * math.prod(self.layer.window.output) * self.weight.numel()
 
     def backward(self, wanted: Any, y: Tensor) -> Gradients:
-        return (
-            conv_data_grad(y, self.weight, None, self.layer) if wanted.x else None,
-            conv_filter_grad(self.x, y, self.layer) if wanted.weight else None,
-            channel_sum(y, 1) if wanted.bias else None,
-        )
+        by_x = conv_data_grad(y, self.weight, None, self.layer) if wanted.x else None
+        by_weight = conv_filter_grad(self.x, y, self.layer) if wanted.weight else None
+        return _as_in_stock(self, (by_x, by_weight, channel_sum(y, 1) if wanted.bias else None))
 
     def batch(self, size: int, dims: Any) -> tuple[Any, int]:
         return batch_filtering(self, 0, size, dims)
@@ -108,11 +131,9 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
         return self.y.numel() * math.prod(self.weight.shape[1:])
 
     def backward(self, wanted: Any, x: Tensor) -> Gradients:
-        return (
-            conv(x, self.weight, None, self.layer) if wanted.y else None,
-            conv_filter_grad(x, self.y, self.layer) if wanted.weight else None,
-            channel_sum(x, 1) if wanted.bias else None,
-        )
+        by_y = conv(x, self.weight, None, self.layer) if wanted.y else None
+        by_weight = conv_filter_grad(x, self.y, self.layer) if wanted.weight else None
+        return _as_in_stock(self, (by_y, by_weight, channel_sum(x, 1) if wanted.bias else None))
 
     def batch(self, size: int, dims: Any) -> tuple[Any, int]:
         return batch_filtering(self, 1, size, dims)

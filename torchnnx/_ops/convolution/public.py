@@ -58,9 +58,9 @@ def _check_groups(function: str, groups: int, name: str, channels: int) -> int:
 
 
 def _check_channels(function: str, name: str, data: Tensor, expected: int, weight: Tensor) -> None:
-    if data.shape[1] != expected:
+    if (channels := data.shape[1 - weight.ndim]) != expected:
         raise ValueError(
-            f"{function}: {name} has {data.shape[1]} channels; expected {expected} for a weight "
+            f"{function}: {name} has {channels} channels; expected {expected} for a weight "
             f"of shape {tuple(weight.shape)} and this number of groups"
         )
 
@@ -81,7 +81,8 @@ def _oriented(function: str, weight: Tensor, flip_kernel: bool) -> Tensor:
 def _layer(
     function: str, window: Window, groups: int, algorithm: str, first: Tensor, second: Tensor
 ) -> Layer:
-    channels_last = prefers_channels_last(first) or prefers_channels_last(second)
+    batch_axis = 0 if first.ndim < second.ndim else None
+    channels_last = prefers_channels_last(first, batch_axis) or prefers_channels_last(second)
     return Layer(
         window, groups, choice(function, "algorithm", algorithm, ALGORITHMS), channels_last
     )
@@ -101,12 +102,11 @@ def checked_conv(
     """Whether `x` has a batch axis, and the op's options."""
     function = "conv"
     batched = _check_operands(function, "x", x, weight)
-    x = x if batched else x.unsqueeze(0)
-    shape = weight.shape
+    shape, sizes = weight.shape, x.shape[2 - weight.ndim :]
     groups = _check_groups(function, groups, "the weight's first axis", shape[0])
     _check_channels(function, "x", x, shape[1] * groups, weight)
     check_bias(function, bias, x, shape[0])
-    window = make_window(function, x.shape[2:], shape[2:], stride, padding, dilation)
+    window = make_window(function, sizes, shape[2:], stride, padding, dilation)
     return batched, _layer(function, window, groups, algorithm, x, weight)
 
 
@@ -135,8 +135,8 @@ def conv(
         return ops.conv(x, weight, bias, layer)
     x = x if batched else x.unsqueeze(0)
     spec, afterwards = resolve("conv", activation, x, weight.shape[0])
-    y = activated_conv(x, _oriented("conv", weight, flip_kernel), bias, layer, spec, batched)
-    y = y if batched else reshaped(y, y.shape[1:])
+    shape = None if batched else (weight.shape[0], *layer.window.output)
+    y = activated_conv(x, _oriented("conv", weight, flip_kernel), bias, layer, spec, shape)
     return y if afterwards is None else afterwards(y)
 
 
@@ -227,13 +227,12 @@ def checked_conv_transpose(
 ) -> tuple[bool, Layer]:
     function = "conv_transpose"
     batched = _check_operands(function, "x", x, weight)
-    x = x if batched else x.unsqueeze(0)
-    shape = weight.shape
+    shape, sizes = weight.shape, x.shape[2 - weight.ndim :]
     groups = _check_groups(function, groups, "the weight's first axis", shape[0])
     _check_channels(function, "x", x, shape[0], weight)
     check_bias(function, bias, x, shape[1] * groups)
     window = make_transposed_window(
-        function, x.shape[2:], shape[2:], stride, padding, dilation, output_padding
+        function, sizes, shape[2:], stride, padding, dilation, output_padding
     )
     return batched, _layer(function, window, groups, algorithm, x, weight)
 

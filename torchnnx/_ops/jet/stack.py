@@ -8,7 +8,6 @@ from torch import Tensor
 
 from torchnnx._base.activation_table import Formula
 from torchnnx._base.internals import autocast_enabled
-from torchnnx._core import pruning
 from torchnnx._core.declare import declare, without_residual
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Gradients
@@ -100,9 +99,6 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
     def products(self) -> int:
         weights = sum(weight.numel() for weight in self.parameters[::2] if weight is not None)
         return self.jet.shape[:-1].numel() * weights
-
-    def needed(self) -> tuple[bool, ...]:
-        return pruning.needed(self.node, lambda: True)  # it has too many leaves to ask about
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         flags, options = [wanted.jet, *wanted.parameters], (self.formulas, self.plan)

@@ -48,6 +48,10 @@ class Grouping(NamedTuple):
             return blocks, rows * positions, channels, width, 1
         return blocks, rows, channels * positions, width * positions, positions
 
+    def mapped(self) -> "Grouping":
+        """For one more axis of samples in front."""
+        return self._replace(start=self.start + 1, end=self.end + 1)
+
     def in_memory_order(self, data: Tensor | None) -> Any:
         if data is None:
             return None

@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchnnx._base.dtypes import accumulator
+from torchnnx._base.dtypes import HALVES, accumulator, widened
+from torchnnx._base.internals import may_be_differentiated
 from torchnnx._base.layout import empty
 from torchnnx._core.batching import fold, mapped_first
 from torchnnx._core.declare import declare, without_residual
+from torchnnx._core.gate import spared
+from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Gradients
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
 from torchnnx._kernels.backend import backend_for
 from torchnnx._kernels.composed.normalization import MOMENTS, Sums, fill_parts
 from torchnnx._ops.activation.channels import channel_broadcast, channel_sum
-from torchnnx._ops.normalization.grouping import Grouping, Stacking
+from torchnnx._ops.normalization.grouping import SOFTMAXES, Grouping, Stacking
+from torchnnx._ops.normalization.slopes import softmax_slope
 
 _ORDERED_SUMS = Sums(channel_sum, channel_broadcast)
 _NOT_DIFFERENTIABLE = "torchnnx: a norm has no derivative by its running_mean or running_var"
@@ -59,18 +64,32 @@ class Normalize(Smooth[tuple[Tensor, Tensor]], name="normalize"):
         options = grouping.layout(y.shape), grouping.form, grouping.eps
         backend_for(y).normalize(results, statistics, point, None, None, *options)
 
+    def goes_through_result(self) -> bool:
+        return self.grouping.form in SOFTMAXES
+
     def derivative_at(self) -> tuple[Any, Row, Any]:
         return NormalizeDerivative, (self.x, self.weight, self.bias, self.kept), self.grouping
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         if wanted.moments:
             raise RuntimeError(_NOT_DIFFERENTIABLE)
-        return super().backward(wanted, cotangent)
+        if self.edge is None or not may_be_differentiated():
+            return super().backward(wanted, cotangent)
+        y, dtype = self.edge, self.x.dtype
+        if dtype in HALVES or not self.node.edge_is_intact:  # rounded, or perhaps changed
+            y = y.to(accumulator(dtype), copy=True)
+            y.detach().copy_(normalized(widened(self.x.detach()), None, None, None, self.grouping))
+        by_x = softmax_slope(y, widened(cotangent), None, self.grouping)
+        return by_x.to(dtype), None, None, None
 
     def jvp(self, tangent: Any) -> Tensor:
         if tangent.moments is not None:
             raise RuntimeError(_NOT_DIFFERENTIABLE)
-        return super().jvp(tangent)
+        if self.grouping.form != "softmax" or not torch.is_grad_enabled():
+            return super().jvp(tangent)
+        # As in stock, the result times its logarithm's tangent, which is a function of x.
+        self.grouping = self.grouping._replace(form="log_softmax")
+        return self.edge * super().jvp(tangent)
 
     def batch(self, size: int, dims: Any) -> tuple[Any, int]:
         as_channels = dims.weight is not None or dims.bias is not None
@@ -150,6 +169,32 @@ class NormalizeDerivative(Derivative, name="normalize_derivative"):
         return (*map(stacking.unstacked, found[:data]), *parameters), 0
 
 
+class SoftmaxSparingInput(Fused[Tensor], name="softmax_sparing_input"):
+    """Keeps only its result, as stock does. But for a half type, that holds all that x does."""
+
+    x: Tensor
+    grouping: Grouping
+
+    keeps = True
+    unsaved = ("x",)
+
+    def fits(self, records: bool) -> bool:
+        return self.x.dtype not in HALVES
+
+    def decompose(self) -> Tensor:
+        return normalized(spared(self.x), None, None, None, self.grouping)
+
+    def allocate(self) -> Tensor:
+        return self.x.new_empty(self.x.shape)
+
+    def compute(self) -> Tensor:
+        return Normalize(self.x, None, None, None, self.grouping).compute_value()
+
+    def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
+        return (softmax_slope(self.kept, cotangent, None, self.grouping),)
+
+
+softmax_sparing_input = declare(SoftmaxSparingInput)
 normalize = declare(Normalize)
 normalized = without_residual(Normalize)
 normalize_derivative = declare(NormalizeDerivative)

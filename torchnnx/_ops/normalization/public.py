@@ -18,11 +18,11 @@ from torchnnx._base.checks import (
 )
 from torchnnx._base.dtypes import HALVES, accumulator, in_float32_under_autocast
 from torchnnx._base.internals import autocast_enabled
-from torchnnx._base.layout import as_channels_last, prefers_channels_last
+from torchnnx._base.layout import as_channels_last, is_dense, prefers_channels_last
 from torchnnx._core.remembered import remembered
 from torchnnx._ops.normalization import running
 from torchnnx._ops.normalization.grouping import Grouping
-from torchnnx._ops.normalization.normalize import normalize, normalized
+from torchnnx._ops.normalization.normalize import normalize, normalized, softmax_sparing_input
 
 
 def _check_parameters(function: str, x: Tensor, shape: Sequence[int], **parameters: Any) -> None:
@@ -154,6 +154,8 @@ def group_norm(
     """
     x, weight, bias = _as_under_autocast(x, weight, bias)
     grouping = by_groups(x, weight, bias, num_groups, eps)
+    if not (grouping.channels_last and is_dense(x)):
+        x = x.clone() if grouping.channels_last else x.contiguous()
     return normalized(x, _wide(weight), _wide(bias), None, grouping)
 
 
@@ -207,7 +209,7 @@ def _tracked(x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, *options: A
     if mean is None:
         return normalized(x, weight, bias, None, grouping)
     if grouping.form == "fixed":
-        return normalized(x, weight, bias, _wide(torch.stack((mean, var))), grouping)
+        return normalized(x, weight, bias, torch.stack((_wide(mean), _wide(var))), grouping)
     y, statistics = normalize(x, weight, bias, None, grouping)
     if x.numel() > 0:
         running.update(mean, var, statistics, momentum, count)
@@ -261,17 +263,19 @@ def by_axis(x: Tensor, function: str, dim: Any) -> Grouping:
     return Grouping(function, axis % rank, axis % rank + 1, 1, False, False, 0.0)
 
 
-def _softmax(function: str, x: Tensor, dim: int) -> Tensor:
+def along_axis(function: str, x: Tensor, dim: int, spares_input: bool = False) -> Tensor:
     (x,) = _as_under_autocast(x)
     grouping = by_axis(x, function, dim)
+    if spares_input:
+        return softmax_sparing_input(x.contiguous(), grouping)
     return normalized(x.contiguous(), None, None, None, grouping)
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """exp(x) over its sum along `dim`."""
-    return _softmax("softmax", x, dim)
+    return along_axis("softmax", x, dim)
 
 
 def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    return _softmax("log_softmax", x, dim)
+    return along_axis("log_softmax", x, dim)

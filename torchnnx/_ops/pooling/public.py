@@ -69,7 +69,7 @@ def checked_pooling(
     geometry = Geometry(window, is_batch and prefers_channels_last(x))
     # Channels-last needs two spatial axes, so a sequence in that order gains one, as in stock.
     is_sequence = is_batch and rank == 1
-    if is_sequence and x.stride(1) < x.stride(2) and prefers_channels_last(x.unsqueeze(2)):
+    if is_sequence and x.stride(1) < x.stride(2) and prefers_channels_last(x, 2):
         stages = stages_of(Geometry(window, True))
         geometry = Geometry(window_of([Axis(1, 1, 1), *window.axes()]), True)
         return _Pooling(geometry, rank, False, stages)

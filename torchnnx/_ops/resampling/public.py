@@ -181,7 +181,9 @@ def pad(
     """
     plan = padding_plan(x, pad, mode, value)
     rank = len(plan.inputs)
-    if rank == 0:
+    if rank == 0 or (mode == "constant" and max(pad) <= 0):  # keeps any order of axes, as stock
+        for axis in range(-rank, 0):
+            x = x.narrow(axis, -plan.lows[axis], plan.outputs[axis])
         return x.clone()
     if mode == "replicate" or (mode == "reflect" and rank < 3):
         x = in_float32_under_autocast(x, "cpu")

@@ -85,10 +85,10 @@ def _attend(op: Any, results: Sequence[Tensor]) -> Any:
     query = changed(query, lambda q: q * weighting.scale)
     scores, like = either(matmul, torch.matmul, query, transposed(key)), fixed(query)
     queries, keys = (torch.arange(size, device=like.device) for size in scores.shape[-2:])
-    causal = blocks.causal_mask(queries[:, None], keys, like.dtype) if weighting.is_causal else None
-    for mask in (op.mask, causal):
-        if mask is not None:
-            scores = either(add, torch.add, scores, _widened(mask))
+    if op.mask is not None:
+        scores = either(add, torch.add, scores, _widened(op.mask))
+    if weighting.is_causal:
+        scores = either(where, torch.where, keys <= queries[:, None], scores, -math.inf)
     is_seen = (fixed(scores) != -math.inf).any(-1, keepdim=True)
     weights = either(_softmax, torch.softmax, either(where, torch.where, is_seen, scores, 0), -1)
     factors = is_seen
