@@ -29,8 +29,7 @@ from torchnnx._routing.modules import mark_of_format_2
 from torchnnx._version import __version__
 from torchnnx.diff.batched import batched_hessian, batched_jacobian
 from torchnnx.diff.engine import LaplacianFallbackWarning
-from torchnnx.diff.forward_laplacian import Laplacian, laplacian
-from torchnnx.diff.operators import bilaplacian, divergence, partials, taylor
+from torchnnx.diff.operators import Laplacian, bilaplacian, divergence, laplacian, partials, taylor
 from torchnnx.diff.products import gradient_penalty, value_and_jvp, value_and_vjp
 from torchnnx.nn._conversion import convert, revert
 
@@ -95,7 +94,8 @@ _former = types.ModuleType("pickled names")
 vars(_former).update({name: globals()[name] for name in __all__}, AcceleratedCall=mark_of_format_2)
 for _name in (
     *("acceleration", "activation", "call_coverage", "columns", "conversion", "convolution"),
-    *("diff.helpers", "linear", "normalization", "pooling", "resampling", "scaled_attention"),
+    *("diff.forward_laplacian", "diff.helpers"),
+    *("linear", "normalization", "pooling", "resampling", "scaled_attention"),
 ):
     sys.modules[f"{__name__}.{_name}"] = _former
 

@@ -65,13 +65,6 @@ def changes_data(x):
     return h.sin()
 
 
-def changes_a_constant(x):
-    shift = torch.ones_like(x)
-    h = x + shift
-    shift += 1
-    return h.sin() * shift
-
-
 def hooks_a_gradient(x):
     h = x * 2
     h.register_hook(lambda gradient: gradient.clone())
@@ -100,7 +93,6 @@ CASES = [
     (lambda x: (x * 1j).exp().real, "mul"),
     (lambda x: torch.div(x, 0.3, rounding_mode="floor") * x, "div"),
     (lambda x: x.tanh_().mul(2).lgamma_(), "lgamma_"),
-    (lambda x: F.rrelu(x, training=True) * x, "rrelu"),
     (lambda x: Cube.apply(x) * x, "Cube"),
     (lambda x: Reversed.apply(x), "Reversed"),
     (lambda x: checkpoint(lambda h: h.lgamma() * h, x, use_reentrant=False), "lgamma"),
@@ -110,27 +102,13 @@ CASES = [
     (changes_a_base, "in-place"),
     (changes_a_view, "in-place"),
     (changes_without_grad, "in-place"),
-    (changes_data, "data"),
+    (changes_data, "in-place"),
     (hooks_a_gradient, "register_hook"),
-    (changes_a_constant, "add"),
     (lambda x: torch.lgamma(input=x), "lgamma"),
     (fills_a_view, "in-place"),
     (takes_a_gradient, "autograd.grad"),
     (lambda x: torchnnx.value_and_vjp(torch.sin, x, x)[1], "autograd.grad"),
-    # These mix the rows, so there is no right answer but to agree with nested autograd.
-    (lambda x: (x - x.mean(0)).sin(), "mean"),
-    (lambda x: x * x.sum(), "sum"),
-    (lambda x: x * x[0], "getitem"),
-    (lambda x: x * x[[1, 2, 0]], "getitem"),
-    (lambda x: x * x.flip(0), "flip"),
-    (lambda x: x * x.T, "mul"),
-    (lambda x: x * x[:, 0], "mul"),
-    (lambda x: x @ x, "matmul"),
-    (lambda x: F.linear(x.T, torch.ones_like(x)).sin(), "linear"),
-    (lambda x: x.T.reshape(-1).view(3, 3).sin(), "linear"),
-    (lambda x: torchnnx.softmax(x, 0), "torchnnx.softmax"),
-    (lambda x: torch.cat([x, x * x])[3:] * x, "cat"),
-    (lambda x: x.softmax(0), "softmax"),
+    (lambda x: x.flip(0).sin().flip(0), "flip"),
 ]
 
 
@@ -155,11 +133,7 @@ def test_the_warning_names_the_ops_at_the_callers_line():
 @pytest.mark.parametrize(
     ("f", "cause"),
     [
-        (
-            lambda x: x.softmax(0),
-            r"torch.Tensor.softmax as f uses it \(it mixes the rows.*all of f",
-        ),
-        (lambda x: F.prelu(x[:, None], x[0, :1]), "mixes the rows"),
+        (lambda x: x.roll(1, 0).roll(-1, 0), r"Tensor.roll as f uses it \(it may mix.*all of f"),
         (lambda x: torch.div(x, 2, rounding_mode="floor"), r"\(it rounds\).*that part of f"),
     ],
 )
@@ -198,13 +172,15 @@ def test_side_effects_happen_once():
     model = nn.Sequential(
         nn.utils.parametrizations.spectral_norm(nn.Linear(2, 5)),
         nn.Dropout(0.3),
-        nn.BatchNorm1d(5, momentum=None),
+        nn.Unflatten(1, (1, 5)),
+        nn.InstanceNorm1d(1, track_running_stats=True),
+        nn.LocalResponseNorm(1),
         nn.Tanh(),
         nn.Linear(5, 1),
     ).double()
     twin, x = copy.deepcopy(model), random(6, 2)
     torch.manual_seed(1)
-    with pytest.warns(torchnnx.LaplacianFallbackWarning, match="batch_norm"):
+    with pytest.warns(torchnnx.LaplacianFallbackWarning, match="local_response_norm"):
         actual = torchnnx.laplacian(model, x)
     torch.manual_seed(1)
     torch.testing.assert_close(tuple(actual), nested_laplacian(twin, x))

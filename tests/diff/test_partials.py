@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.helpers import RecordedOps, assert_same_bits, check_derivatives, ra
 from support.laplacian_reference import mlp, nested_laplacian, with_gradients
 from support.taylor_reference import check_partials, nested_partials
 from torch import func, nn
+from torch.profiler import profile
 from torch.testing import assert_close
 
 import torchnnx as nx
@@ -33,7 +35,7 @@ FORMS = {
     "stack": lambda model: model,
     "free-form": lambda model: lambda x: model(2 * x - 1) * x[:, :1].exp() / (2 + x[:, 1:2].cos()),
     "without a rule": lambda model: lambda x: (model(x) + 4).lgamma().sin(),
-    "mixed rows": lambda model: lambda x: (model(x).sum(0) + 9).lgamma() * x[:, :2].sin(),
+    "permuted rows": lambda model: lambda x: (model(x.flip(0)) + 4).lgamma().flip(0),
 }
 
 
@@ -42,10 +44,8 @@ FORMS = {
 def test_against_nested_autograd(name, form):
     model = mlp(3, 5, 4, 2)
     terms = REQUESTS[name]
-    if form == "mixed rows":  # then the order of differentiation matters
-        terms = [{tuple(sorted(p)): 1 for p in (t if isinstance(t, dict) else [t])} for t in terms]
     ops = check_partials(FORMS[form](model), random(4, 3), [*model.parameters()], *terms)
-    assert bool(ops) == (form in ("without a rule", "mixed rows"))
+    assert bool(ops) == (form in ("without a rule", "permuted rows"))
 
 
 def test_names_and_coefficients():
@@ -100,13 +100,15 @@ def test_an_op_without_a_rule_costs_only_itself():
     before[1].register_forward_hook(lambda *_: calls.append("forward"))
 
     def f(x):
-        h = before(x)
-        h.grad_fn.register_hook(lambda *_: calls.append("backward"))
-        return after((h + 4).lgamma())
+        return after((before(x) + 4).lgamma())
 
-    with pytest.warns(nx.LaplacianFallbackWarning, match=r"bilaplacian: .*lgamma.*that part of f"):
+    warns = pytest.warns(nx.LaplacianFallbackWarning, match=r"bilaplacian: .*lgamma.*that part")
+    with warns, profile() as profiled:
         nx.bilaplacian(f, random(4, 2))
     assert calls == ["forward"]
+    passed = {event.name.rpartition(" ")[2] for event in profiled.events()}
+    assert "LgammaBackward0" in passed
+    assert not any(name.startswith("torchnnx::") and "Backward" in name for name in passed)
 
 
 @pytest.mark.parametrize("dims", [None, [2, 0], 1])
@@ -297,9 +299,9 @@ def test_the_batched_helpers_take_the_cheaper_way(helper, widths, by_jets):
     model, x = mlp(*widths), random(3, widths[0])
     reference = func.jacrev if helper is nx.batched_jacobian else func.hessian
     for f in (model, lambda x: model(x)):
-        with RecordedOps() as recorded:
+        with mock.patch("torch.autograd.grad", wraps=torch.autograd.grad) as reverse_pass:
             result = helper(f, x)
-        assert any("::jet_" in name for name in recorded.names) == by_jets
+        assert reverse_pass.called != by_jets
         assert_close(result, func.vmap(reference(model))(x))
 
 

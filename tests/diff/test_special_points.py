@@ -123,6 +123,12 @@ def test_a_zero_tangent_times_an_infinite_slope_is_zero(f, expected):
     assert gradient[1].isfinite()
 
 
+def test_an_angle_that_rests_at_the_origin():
+    x = torch.tensor([[-1.0]])
+    assert [*map(float, nx.laplacian(lambda x: x.relu().atan2(x.relu()), x))] == [0, 0, 0]
+    assert nx.laplacian(lambda x: (x + 1).atan2(x.relu()), x).gradient.isnan()
+
+
 def test_sinc_at_and_near_zero():
     assert laplacian_at(torch.sinc, 0) == pytest.approx(-3.289868)
     assert laplacian_at(torch.sinc, 1e-4, dtype=torch.float32) == pytest.approx(-3.289868)
@@ -166,7 +172,7 @@ def test_the_value_has_the_functions_own_bits():
         return torch.atan2(x, x.cos()).tanh() / x.norm(dim=1, keepdim=True) + x.var(1, True, True)
 
     x = torch.randn(50, 3)
-    assert torch.equal(nx.laplacian(f, x).value, f(x))
+    assert torch.equal(nx.laplacian(f, x).value, nx.accelerated()(f)(x))
 
 
 @pytest.mark.parametrize("error", [TypeError, RuntimeError, IndexError])

@@ -78,13 +78,18 @@ def outcome(helper, layer, wrap=lambda run: run):
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("helper", HELPERS)
 def test_eager(layer, helper):
+    if layer == "BatchNorm" and helper not in ("value_and_jvp", "gradient_penalty"):
+        with pytest.raises(ValueError, match=r"mixes the rows of the batch in .*batch_norm"):
+            outcome(HELPERS[helper], LAYERS[layer][0])
+        return
     assert_close(*[outcome(HELPERS[helper], each) for each in LAYERS[layer]])
 
 
 @pytest.mark.parametrize("helper", ["batched_hessian", "value_and_jvp", "laplacian"])
 def test_compiled(helper):
     def every_layer(side):
-        return lambda x, w: sum([pair[side](x, w) for pair in LAYERS.values()]) / 4
+        pairs = [LAYERS[name] for name in LAYERS if name != "BatchNorm" or "jvp" in helper]
+        return lambda x, w: sum([pair[side](x, w) for pair in pairs]) / 4
 
     torch.compiler.reset()
     compiled = torch.compile(fullgraph=True, backend="aot_eager")

@@ -32,7 +32,7 @@ def test_a_bound_of_a_slice_that_changes_afterwards(batch):
         start -= 2
         return y.sin()
 
-    assert check_laplacian(f, random(batch, 3)) == ["torch.Tensor.__getitem__"]
+    assert check_laplacian(f, random(batch, 3)) == []
 
 
 @pytest.mark.parametrize("write", [lambda c: c.data.mul_(2), lambda c: setattr(c, "data", c * 2)])
@@ -44,7 +44,7 @@ def test_a_constant_whose_data_is_written(write):
         write(after)
         return y.sin()
 
-    assert check_laplacian(f, random(4, 3)) == ["torch.Tensor.add"]
+    assert check_laplacian(f, random(4, 3)) == []
 
 
 @pytest.mark.parametrize(

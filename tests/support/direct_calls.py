@@ -88,6 +88,7 @@ CALLS = {
     },
     "power_gather": {"values": X, "x": X, **POWER},
     "power_scatter": {"values": Y, "x": X, **POWER},
+    "refuse": {"condition": (0,), "flags": (2,), "text": "{}", "names": ["a", "b"]},
     "resample": {
         **{"x": X, "anchor": None, "mode": "reflect", "inputs": [6, 7], "outputs": [9, 5]},
         **{"lows": [1, -1], "factors": [0.0, 0.0], "align_corners": False, "value": 0.0},

@@ -7,8 +7,10 @@ Only `forward_ad._current_level` is read elsewhere, since it changes and is need
 import contextlib
 import functools
 import importlib
+import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -131,6 +133,7 @@ scoped_generator = _private("utils._contextlib:_wrap_generator")  # as `no_grad`
 _DefaultDeviceMode = _private("utils._device:DeviceContext")
 _any_global_hook = _private("nn.modules.module._has_any_global_hook")
 _private("nn.Module._call_impl")
+_is_alias_of = _private("_C._is_alias_of")
 
 _private = _needed_for("convolutions on torch's libraries")
 convolution = _private("_convolution")  # takes cuDNN's settings with each call
@@ -299,6 +302,29 @@ def expected_cotangent(node: Any, output: int) -> tuple[tuple[int, ...], torch.d
 
 def cotangent_elements(node: Any) -> int:
     return sum(math.prod(metadata.shape) for metadata in node._input_metadata)
+
+
+def function_of_node(node: Any) -> Any:
+    """The user's autograd.Function, which `torch.func` hides in one of its own."""
+    backward = node._forward_cls.backward
+    if backward.__module__ == "torch._functorch.autograd_function":
+        return inspect.getclosurevars(backward).nonlocals["autograd_function"]
+    return node._forward_cls
+
+
+def wraps_other_tensors(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    return a is b or (has_storage(a) and has_storage(b) and _is_alias_of(a, b))
+
+
+def wrap_dynamo_stance(kind: type) -> None:
+    """Unless it is of that kind already. Without Dynamo, nothing has been compiled."""
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if hasattr(frames, "_stance") and type(frames._stance) is not kind:
+        frames._stance = kind(frames._stance)
 
 
 def write_count(tensor: Tensor) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchnnx._base.internals import unsafe_view
+from torchnnx._base.internals import dispatch_mode_count, transforms_active, unsafe_view
 
 
 def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
@@ -21,6 +21,7 @@ def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
 
 def written_to(x: Tensor, result: Tensor) -> Tensor:
     """`x.copy_(result)`, but for the derivative that a functionalized copy lacks."""
-    if 0 in x.stride():  # an expanded x, which `fill_` would change before `add_` refuses it
+    is_traced = torch.compiler.is_compiling() or transforms_active() or dispatch_mode_count()
+    if not is_traced or 0 in x.stride():  # `fill_` would change an expanded x before `add_` refuses
         return x.copy_(result)
     return x.fill_(-0.0).add_(result)  # only -0 + y is y for every y

@@ -152,6 +152,21 @@ def beneath_other_modes(*own: TorchFunctionMode) -> Iterator[None]:
         _set_modes([mode for mode in _modes() if not any(mode is each for each in own)])
 
 
+def has_other_modes() -> bool:
+    """Whether a user's mode would get the next call before any of ours."""
+    return _place_among(_modes())[1] < function_mode_count()
+
+
+@contextlib.contextmanager
+def without_other_modes() -> Iterator[None]:
+    modes = _modes()
+    try:
+        _set_modes(modes[: _place_among(modes)[1]])
+        yield
+    finally:
+        _set_modes(modes)
+
+
 @keep_dynamo_out
 def redirected(table: Table) -> contextlib.AbstractContextManager[Any]:
     """A scope in which the table, or one that includes it, is in force."""

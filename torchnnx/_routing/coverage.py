@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from torchnnx._base.checks import describe
+from torchnnx._base.eager import eager_on_this_thread
 from torchnnx._base.internals import keep_dynamo_out
 from torchnnx._core.redirection import (
     OBSERVING,
@@ -20,7 +21,6 @@ from torchnnx._core.redirection import (
 )
 from torchnnx._routing.modules import keep_nested_paths
 from torchnnx._routing.table import ROUTES
-from torchnnx.diff.environment import uncompiled
 
 _NO_OP = "torchnnx has no such op"
 _UNORDERED = "; its bits can depend on the thread count"
@@ -107,6 +107,6 @@ def coverage(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coverage:
     if not callable(f):
         raise TypeError(f"coverage: f must be callable, got {describe(f)}")
     keep_nested_paths()
-    with uncompiled, beneath_other_modes(mode := _Counting()):
+    with eager_on_this_thread(), beneath_other_modes(mode := _Counting()):
         f(*args, **kwargs)
     return mode.counts

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchnnx._ops.jet.plan import Plan, single
 from torchnnx.diff.checks import Points, joined
-from torchnnx.diff.engine import Request, by_autograd, derivatives
+from torchnnx.diff.engine import Request, derivatives
 from torchnnx.diff.jet import picked
 from torchnnx.diff.terms import limited_plan
 from torchnnx.diff.variable import Variable
@@ -38,12 +38,13 @@ def _all_partials(name: str, order: int, f: Callable[..., Tensor], x: Points) ->
 
     request = Request(
         name,
+        order,
         lambda: limited_plan(name, [*map(single, partials())]),
         from_jet,
         reverse,
-        lambda outputs: channels <= _CHANNELS_PER_PASS * (1 + passes * outputs),
+        lambda outputs: channels <= min(_FEW_CHANNELS, _CHANNELS_PER_PASS * (1 + passes * outputs)),
     )
-    return (derivatives if channels <= _FEW_CHANNELS else by_autograd)(request, f, x)[0]
+    return derivatives(request, f, x)[0]
 
 
 def batched_jacobian(f: Callable[..., Tensor], x: Points) -> Tensor:

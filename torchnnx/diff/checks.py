@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._base.checks import check_companion, check_tensor, describe
+from torchnnx.diff.environment import dressed_like, undressed
 
 Points: TypeAlias = Tensor | Sequence[Tensor]
 
@@ -47,10 +48,10 @@ def joined(function: str, f: Any, x: Any) -> tuple[Callable[[Tensor], Tensor], T
 
     def of_matrix(matrix: Tensor) -> Tensor:
         columns = [matrix[:, starts[i] : starts[i + 1]].clone() for i in range(len(parts))]
-        y: Tensor = f(*[columns[i].view(part.shape) for i, part in enumerate(parts)])
+        y: Tensor = f(*[dressed_like(p, columns[i].view(p.shape)) for i, p in enumerate(parts)])
         return y
 
-    flat = [part.reshape(part.shape[0], sizes[i]) for i, part in enumerate(parts)]
+    flat = [undressed(part).reshape(part.shape[0], sizes[i]) for i, part in enumerate(parts)]
     return of_matrix, torch.cat(flat, 1)
 
 
@@ -74,7 +75,7 @@ def checked_output(function: str, name: str, y: Any, batch: int | None = None) -
             f"{function}: {name} returned shape {tuple(y.shape)}, which lacks the batch axis; "
             f"expected ({batch}, ...), one row for each row of x"
         )
-    return y
+    return undressed(y)
 
 
 def check_direction(function: str, v: Any, name: str, like: Tensor) -> None:

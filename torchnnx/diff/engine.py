@@ -1,6 +1,5 @@
 """Applies differential operators to a function, in one forward pass wherever it can."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,14 +8,19 @@ import torch
 from torch import Tensor
 
 from torchnnx._base import internals
-from torchnnx._ops.jet.plan import Plan
+from torchnnx._core.redirection import without_other_modes
+from torchnnx._ops.jet.plan import VALUE, Plan
+from torchnnx.diff import rows
 from torchnnx.diff.checks import checked_output
-from torchnnx.diff.environment import called
+from torchnnx.diff.environment import undressed
 from torchnnx.diff.evaluation import Evaluation
-from torchnnx.diff.jet import Jet, input_jet, is_ordinary
+from torchnnx.diff.jet import MIXES_ROWS, Jet, input_jet, is_ordinary
 from torchnnx.diff.stacks import stack_outputs, through_stack
 from torchnnx.diff.tape import Tape
 from torchnnx.diff.variable import Function, Variable, differentiating
+
+# Autograd's graph may double with each order. Beyond this order, it may have so many nodes.
+_HIGH_ORDER, _MOST_NODES = 8, 100_000
 
 
 class LaplacianFallbackWarning(UserWarning):
@@ -29,6 +33,7 @@ class Request(NamedTuple):
     """There are two ways to the same results."""
 
     name: str  # of the public function
+    order: int
     plan: Callable[[], Plan]
     from_jet: Callable[[Tensor, Callable[[], Tensor], Plan], tuple[Tensor, ...]]
     by_autograd: Callable[[Tensor, Variable], tuple[Tensor, ...]]
@@ -36,65 +41,79 @@ class Request(NamedTuple):
     # rule, and there is no warning.
     is_cheaper: Callable[[int], bool] | None = None
 
+    def prefers_jets(self, outputs: int) -> bool:
+        return self.is_cheaper is None or self.is_cheaper(outputs)
+
 
 def derivatives(request: Request, f: Function, x: Tensor) -> tuple[Tensor, ...]:
     """`from_jet` gets the output's channels, a function for its value, and the plan."""
-    if torch.compiler.is_compiling() or x.numel() == 0 or not is_ordinary(x):
-        return by_autograd(request, f, x)
-    outputs = stack_outputs(f, x)
-    if outputs is not None and (request.is_cheaper is None or request.is_cheaper(outputs)):
+    is_eager = not torch.compiler.is_compiling()
+    outputs = stack_outputs(f, x) if is_eager and _takes_jets(x) else None
+    if outputs is not None and request.prefers_jets(outputs):
         jet = through_stack(f, input_jet(x, request.plan()))
         return request.from_jet(jet.channels, lambda: jet.channels[0].clone(), jet.plan)
     complaints: list[LaplacianFallbackWarning] = []
-    results = differentiating(x, lambda variable: _from_tape(request, f, variable, complaints))
+
+    def body(variable: Variable) -> tuple[Tensor, ...]:
+        if not variable.is_traced and outputs is None:
+            return _from_tape(request, f, x, variable, complaints)
+        y = checked_output(request.name, "f", variable.call(f), x.shape[0])
+        if outputs is not None:  # a stack keeps its rows apart
+            return request.by_autograd(y, variable)
+        from torchnnx.diff.traced import checked_rows
+
+        zero = checked_rows(request.name, y, variable.offset, request.order)
+        return _plus(zero, request.by_autograd(y, variable))
+
+    results = differentiating(x, body)
     if complaints and request.is_cheaper is None:
         warnings.warn(complaints[0], stacklevel=3)
     return results
 
 
-def by_autograd(request: Request, f: Function, x: Tensor) -> tuple[Tensor, ...]:
-    def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output(request.name, "f", called(f, variable.point()), x.shape[0])
-        return request.by_autograd(y, variable)
-
-    return differentiating(x, body)
+def _takes_jets(x: Tensor) -> bool:
+    return is_ordinary(x) and x.numel() > 0
 
 
-def _can_read_numbers(variable: Variable) -> bool:
-    """An op without a rule is probed for its rows, which no tracer or transform could follow."""
-    x = variable.x
-    if x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return False
-    return variable.eager and not internals.in_dual_level() and not internals.dispatch_mode_count()
+def _plus(zero: Tensor, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple([result + zero.to(result.dtype) for result in results])
 
 
 def _from_tape(
-    request: Request, f: Function, variable: Variable, complaints: list[LaplacianFallbackWarning]
+    request: Request,
+    f: Function,
+    x: Tensor,
+    variable: Variable,
+    complaints: list[LaplacianFallbackWarning],
 ) -> tuple[Tensor, ...]:
-    x, tape, is_optional = variable.x, Tape(variable.point()), request.is_cheaper is not None
-    y = checked_output(request.name, "f", tape.run(f), len(x))
-    output = tape.value_of(y)
-    if output is None or (request.is_cheaper and not request.is_cheaper(y.shape[1:].numel())):
-        return request.by_autograd(y, variable)
-    if tape.untraceable is not None:
-        missing = {tape.untraceable: "it may change a value or a gradient unseen"}
-        complaints.append(_complaint(request.name, missing, True))
-        return request.by_autograd(y, variable)
-
-    evaluation = Evaluation(tape, not is_optional and _can_read_numbers(variable))
-    with contextlib.nullcontext() if variable.keeps_graph else torch.no_grad():
-        with internals.without_autocast():
-            jet = evaluation.jet_of(output, input_jet(x, request.plan()))
-        if evaluation.missing:
-            complaints.append(_complaint(request.name, evaluation.missing, jet is None))
-        if jet is not None and (jet.rows.axis == -jet.ndim or len(x) == 1):
-            return request.from_jet(jet.channels, lambda: _exact_value(jet, y), jet.plan)
-    if jet is not None and not is_optional:
-        raise ValueError(
-            f"{request.name}: f returned shape {tuple(y.shape)} with the batch on axis "
-            f"{jet.ndim + jet.rows.axis}; expected the batch axis first"
+    if request.order > _HIGH_ORDER:
+        variable.graph.most_nodes = _MOST_NODES
+    start, tape = undressed(x).clone(), Tape(variable)
+    y = checked_output(request.name, "f", tape.run(f), x.shape[0])
+    with without_other_modes():
+        output, hooks, jet = tape.value_of(y) if _takes_jets(x) else None, tape.hooks(), None
+        # Where autograd is to do the work, a jet of the value alone still follows the rows.
+        by_jets = not hooks and request.prefers_jets(y.shape[1:].numel())
+        recovers = by_jets and request.is_cheaper is None and variable.can_read_numbers()
+        evaluation = Evaluation(tape, recovers)
+        with torch.set_grad_enabled(by_jets and variable.keeps_graph):
+            if output is not None:
+                plan = request.plan() if by_jets else Plan([VALUE])
+                with internals.without_autocast():
+                    jet = evaluation.jet_of(output, input_jet(start, plan))
+            if causes := hooks or evaluation.missing:
+                complaints.append(_complaint(request.name, causes, jet is None or not by_jets))
+            are_apart = jet is not None and (jet.rows.axis == -jet.ndim or len(x) == 1)
+            if jet is not None and are_apart and by_jets:
+                return request.from_jet(jet.channels, lambda: _exact_value(jet, y), jet.plan)
+        results = request.by_autograd(y, variable)
+        if are_apart and not hooks:
+            return results
+        suspects = [op for op, reason in evaluation.missing.items() if reason == MIXES_ROWS]
+        zero = rows.checked_rows(
+            request.name, y, variable.offset, request.order, variable, suspects
         )
-    return request.by_autograd(y, variable)
+        return _plus(zero, results)
 
 
 def _exact_value(jet: Jet, y: Tensor) -> Tensor:

@@ -9,9 +9,13 @@ from torch import Tensor
 
 from torchnnx._base.internals import write_count
 from torchnnx.diff.jet import Jet, NoRule, channels_of, require
-from torchnnx.diff.recovery import recovered
+from torchnnx.diff.recovery import Region
 from torchnnx.diff.rules import RULES, Call
-from torchnnx.diff.tape import Record, Tape, Value
+from torchnnx.diff.tape import UNRECORDED, Record, Tape, Value
+
+# The passes for an op without a rule search the whole graph before it, unless it is elementwise.
+# Beyond so many, nested autograd keeps the time linear in their number.
+_MOST_SEARCHES = 100
 
 
 class Evaluation:
@@ -21,6 +25,7 @@ class Evaluation:
         self._tape, self._recovers = tape, recovers
         self._jets: dict[Value, Jet] = {}
         self.missing: dict[str, str] = {}
+        self._searches_left = _MOST_SEARCHES
 
     def jet_of(self, output: Value, start: Jet) -> Jet | None:
         """None if only nested autograd on the whole function will do."""
@@ -67,8 +72,6 @@ class Evaluation:
 
     def _by_rule(self, record: Record, wanted: Sequence[Value], like: Jet) -> list[Any]:
         require(record.obstacle is None, str(record.obstacle))
-        is_intact = all(write_count(tensor) == writes for tensor, writes in record.constants)
-        require(is_intact, "an argument of it is changed in place afterwards")
         rule, first = RULES[record.function], record.results[wanted[0].index]
         dtype = first.dtype if rule.casts else None
         if rule.widens:
@@ -102,11 +105,15 @@ class Evaluation:
         is_intact = record.obstacle is not None or write_count(tensor) == value.writes
         try:
             require(self._recovers and is_intact and all(map(self._jets.get, inputs)), reason)
-            jet = recovered(tensor, {each.edge: self._jets[each] for each in inputs})
+            jets = {each.edge: self._jets[each] for each in inputs}
+            region = Region(tensor, jets, self._tape.variable.graph)
+            jet = region.jet(may_be_nonlinear=record.function is None)
+            self._searches_left -= not region.is_elementwise
+            require(self._searches_left >= 0, f"more than {_MOST_SEARCHES} ops have none")
         except NoRule as refusal:
             self._note(value, str(refusal))
             return None
         # An op of ours has rules of every order, and these are what autograd has just applied.
-        if not record.is_ours():
+        if getattr(record.function, "namespace", None) != "torchnnx" or reason == UNRECORDED:
             self._note(value, reason)
         return jet

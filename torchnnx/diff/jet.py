@@ -12,7 +12,7 @@ from torchnnx._base.internals import PLAIN_TYPES
 from torchnnx._ops.jet.plan import Plan
 from torchnnx._ops.jet.stack import Formulas, jet_stack
 
-MIXES_ROWS = "it mixes the rows of the batch"
+MIXES_ROWS = "it may mix the rows of the batch"
 
 
 class NoRule(Exception):

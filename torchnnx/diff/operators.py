@@ -5,14 +5,22 @@ Each calls `f` once, and its results are differentiable with respect to `x` and 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchnnx._base.checks import integer
 from torchnnx._core.kinds import total
-from torchnnx._ops.jet.plan import VALUE, Operator, Plan, single
+from torchnnx._ops.jet.plan import (
+    MOST_CHANNELS,
+    VALUE,
+    Operator,
+    Plan,
+    laplacian_plan,
+    order_of,
+    single,
+)
 from torchnnx.diff import nested, terms
 from torchnnx.diff.checks import (
     Points,
@@ -23,6 +31,7 @@ from torchnnx.diff.checks import (
     split_like,
 )
 from torchnnx.diff.engine import Request, derivatives
+from torchnnx.diff.environment import dressed_like, undressed
 from torchnnx.diff.jet import picked
 from torchnnx.diff.terms import Term, limited_plan
 from torchnnx.diff.variable import Variable
@@ -42,7 +51,9 @@ def _request(name: str, operators: Sequence[Operator]) -> Request:
     def by_autograd(y: Tensor, variable: Variable) -> tuple[Tensor, ...]:
         return tuple(nested.applied(y, variable, operators)[1])
 
-    return Request(name, lambda: limited_plan(name, operators), from_jet, by_autograd)
+    return Request(
+        name, order_of(operators), lambda: limited_plan(name, operators), from_jet, by_autograd
+    )
 
 
 def partials(
@@ -73,14 +84,53 @@ def partials(
     return tuple(results)
 
 
+class Laplacian(NamedTuple):
+    """What `laplacian` returns: shapes `(B, *out)`, `(B, *out, *in)` and `(B, *out)`."""
+
+    value: Tensor
+    gradient: Tensor
+    laplacian: Tensor
+
+
+def laplacian(
+    f: Callable[..., Tensor], x: Points, *, dims: int | Sequence[int] | None = None
+) -> Laplacian:
+    """`f(x)` with each row's gradient and Laplacian, for an `f` that treats rows independently.
+
+    `x` is `(B, *in)`, or a tuple of such tensors, which is passed as `f(*x)`. `dims` names the
+    coordinates of a flattened row that the Laplacian sums over, all by default; the gradient always
+    has every coordinate. The results are differentiable with respect to `x` and whatever `f` uses.
+
+    All three are carried through `f` together. Autograd stands in for an op without a rule for
+    that, with the same results and a `LaplacianFallbackWarning` that names the op.
+    """
+    f, x = joined("laplacian", f, x)
+    row = x.shape[1:]
+    summed = tuple(sorted(terms.coordinates("laplacian", dims, math.prod(row))))
+
+    def from_jet(channels: Tensor, value: Callable[[], Tensor], _: Plan) -> tuple[Tensor, ...]:
+        gradient = channels[1:-1].movedim(0, -1).reshape(*channels.shape[1:], *row)
+        parts = (gradient, channels[-1])  # copied, so that each may be changed in place
+        return value(), *[part.clone(memory_format=torch.contiguous_format) for part in parts]
+
+    def by_autograd(y: Tensor, variable: Variable) -> tuple[Tensor, ...]:
+        gradient, (trace,) = nested.applied(y, variable, [tuple([((i, i), 1.0) for i in summed])])
+        return y, gradient.reshape(*y.shape, *row), trace
+
+    def plan() -> Plan:
+        return laplacian_plan(math.prod(row), summed)
+
+    return Laplacian(*derivatives(Request("laplacian", 2, plan, from_jet, by_autograd), f, x))
+
+
 def bilaplacian(
     f: Callable[..., Tensor], x: Points, *, dims: int | Sequence[int] | None = None
 ) -> Tensor:
     """The Laplacian of the Laplacian, `(B, *out)`. The arguments are those of `laplacian`."""
     f, x = joined("bilaplacian", f, x)
     dims = sorted(terms.coordinates("bilaplacian", dims, math.prod(x.shape[1:])))
-    if len(dims) ** 2 > 2 * terms.MOST_CHANNELS:  # each second derivative is one
-        raise terms.too_many_channels("bilaplacian")
+    if len(dims) ** 2 > 2 * MOST_CHANNELS:  # each second derivative is one
+        raise terms.too_large("bilaplacian")
     squared = [((i, i, j, j), 2.0 - (i == j)) for i in dims for j in dims if i <= j]
     return derivatives(_request("bilaplacian", [tuple(squared)]), f, x)[0]
 
@@ -122,7 +172,7 @@ def divergence(
     def plan() -> Plan:
         return limited_plan("divergence", [single((i,)) for i in chosen])
 
-    value, result = derivatives(Request("divergence", plan, from_jet, by_autograd), f, x)
+    value, result = derivatives(Request("divergence", 1, plan, from_jet, by_autograd), f, x)
     return value, result
 
 
@@ -142,7 +192,8 @@ def taylor(f: Callable[..., Tensor], x: Points, v: Points, order: int) -> tuple[
     def on_line(t: Tensor) -> Tensor:
         """As a function of a batch of one row, with one coordinate."""
         # Autograd saves the direction, so it gets a copy: v may be an inference tensor.
-        moved = [p + t[0].to(p.dtype) * along.to(p.dtype, copy=True) for p, along in pairs]
+        steps = [(p, t[0].to(p.dtype) * undressed(v).to(p.dtype, copy=True)) for p, v in pairs]
+        moved = [dressed_like(p, undressed(p) + step) for p, step in steps]
         return checked_output("taylor", "f", f(*moved))[None]
 
     request = _request("taylor", [single((0,) * n) for n in range(order + 1)])._replace(

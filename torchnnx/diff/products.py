@@ -11,7 +11,6 @@ from torch import Tensor
 from torchnnx._base.checks import describe
 from torchnnx._base.dtypes import widened
 from torchnnx.diff.checks import check_call, check_direction, checked_output
-from torchnnx.diff.environment import called
 from torchnnx.diff.variable import Function, Variable, differentiating
 
 
@@ -20,7 +19,7 @@ def value_and_vjp(f: Function, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     check_call("value_and_vjp", "f", f, x, batched=False)
 
     def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("value_and_vjp", "f", called(f, variable.point()))
+        y = checked_output("value_and_vjp", "f", variable.call(f))
         check_direction("value_and_vjp", v, "the output of f", y)
         return y, variable.pull(y, v)
 
@@ -34,7 +33,7 @@ def value_and_jvp(f: Function, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     check_direction("value_and_jvp", v, "x", x)
 
     def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output("value_and_jvp", "f", called(f, variable.point()))
+        y = checked_output("value_and_jvp", "f", variable.call(f))
         return y, variable.push(y, v)
 
     value, product = differentiating(x, body)
@@ -55,9 +54,7 @@ def gradient_penalty(critic: Function, x: Tensor, *, target: float = 1.0) -> Ten
         raise ValueError(f"gradient_penalty: target must be finite and at least 0, got {target}")
 
     def body(variable: Variable) -> tuple[Tensor, ...]:
-        y = checked_output(
-            "gradient_penalty", "critic", called(critic, variable.point()), x.shape[0]
-        )
+        y = checked_output("gradient_penalty", "critic", variable.call(critic), x.shape[0])
         return (variable.pull(y),)
 
     gradient = widened(differentiating(x, body)[0])

@@ -37,7 +37,7 @@ def logarithm(n: int, value: Tensor, x: Tensor, s: Tensor, factor: float = 1) ->
 
 def power(n: int, x: Tensor, s: Tensor, p: Any) -> list[Tensor]:
     """A derivative that vanishes everywhere does so at x = 0 too."""
-    falling: Any = 1
+    falling: Any = 1.0
     base, size, derivatives = x / s, s**p, [x**p]
     for r in range(1, n + 1):
         falling = falling * (p - (r - 1))

@@ -4,19 +4,48 @@ No code of the user's runs in one, so nobody can look at the tensors between its
 jet alone goes through.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchnnx._base.internals import autocast_enabled, has_hooks
+from torchnnx._core.redirection import has_other_modes
 from torchnnx._ops.activation.spec import FUSIBLE_MODULES, fusible_spec
+from torchnnx._routing.modules import unwrapped
 from torchnnx.diff.jet import Jet, is_ordinary
 from torchnnx.diff.rules.activations import activate
 from torchnnx.diff.rules.products import linear
 from torchnnx.nn import Dense, Linear
 
 _LINEAR = (nn.Linear, Linear, Dense)
+# Where the calls in a stack look up what they run.
+_NAMES = {"linear", *[row + end for row in FUSIBLE_MODULES.values() for end in ("", "_")]}
+_PLACES = [
+    *itertools.product((nn.Sequential, *_LINEAR, *FUSIBLE_MODULES), ("forward", "__call__")),
+    *[(space, name) for space in (torch, nn.functional) for name in _NAMES if hasattr(space, name)],
+]
+
+
+def _callees() -> tuple[Any, ...]:
+    return tuple(itertools.starmap(getattr, _PLACES))
+
+
+def _is_original(function: Any) -> bool:
+    """A patch may be older than this module, and may have copied the name of what it wraps."""
+    home = getattr(function, "__globals__", {}).get("__name__") or function.__module__
+    return str(home).partition(".")[0] in ("torch", "torchnnx")
+
+
+_ORIGINALS = [each if _is_original(each) else None for each in _callees()]
+
+
+@functools.lru_cache(1)
+def _are_unpatched(callees: tuple[Any, ...]) -> bool:
+    return [*map(unwrapped, callees)] == _ORIGINALS
 
 
 def _layers(f: Any) -> Iterator[Any]:
@@ -44,6 +73,8 @@ def stack_outputs(f: Any, x: Tensor) -> int | None:
     """The count of a row's outputs, if `f` is such a stack and takes `x` as it is."""
     if not isinstance(f, nn.Module) or x.ndim < 2 or autocast_enabled():
         return None
+    if has_other_modes() or not _are_unpatched(_callees()):
+        return None
     width = x.shape[-1]
     for layer in _layers(f):
         if type(layer) in _LINEAR and not has_hooks(layer):
@@ -61,7 +92,10 @@ def stack_outputs(f: Any, x: Tensor) -> int | None:
 def through_stack(f: Any, jet: Jet) -> Jet:
     for layer in _layers(f):
         if type(layer) in _LINEAR:
-            jet = linear(jet, layer.weight, layer.bias)
+            # Copies, as on the tape: the backward pass reads them, and they may change before it.
+            jet = linear(
+                jet, layer.weight.clone(), None if layer.bias is None else layer.bias.clone()
+            )
         elif spec := fusible_spec("activation", layer, jet.before, 1):
             jet = activate(jet, spec)
     return jet

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from torchnnx._base.checks import describe, integer, is_integer
-from torchnnx._ops.jet.plan import Operator, Partial, Plan, plan_for
+from torchnnx._ops.jet.plan import MOST_CHANNELS, MOST_PRODUCTS, Operator, Partial, Plan, plan_for
 
-MOST_CHANNELS, HIGHEST_ORDER = 4096, 64
+HIGHEST_ORDER = 64
 
 Term: TypeAlias = str | Sequence[int] | Mapping[Any, float | Tensor]
 
@@ -20,17 +20,18 @@ class Sum(NamedTuple):
     scaled: list[tuple[Partial, Tensor]]  # the others
 
 
-def too_many_channels(function: str) -> ValueError:
+def too_large(function: str) -> ValueError:
     return ValueError(
-        f"{function}: these derivatives need more than {MOST_CHANNELS} channels, the limit; "
-        "ask for fewer in one call"
+        f"{function}: these derivatives need more than {MOST_CHANNELS} channels, or more than "
+        f"{MOST_PRODUCTS} products for each element of an activation, the limits; ask for fewer "
+        "in one call, or use nested autograd"
     )
 
 
 def limited_plan(function: str, operators: Sequence[Operator]) -> Plan:
-    plan = plan_for(tuple(operators), MOST_CHANNELS)
+    plan = plan_for(tuple(operators))
     if plan is None:
-        raise too_many_channels(function)
+        raise too_large(function)
     return plan
 
 

@@ -3,25 +3,55 @@
 import contextlib
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from torchnnx._base.internals import (
-    cotangent_elements,
-    hidden_from_dynamo,
-    in_dual_level,
-    traceable_grad,
-    transforms_active,
+from torchnnx._base import internals
+from torchnnx._base.eager import eager_on_this_thread
+from torchnnx._core.redirection import (
+    CORRECTING,
+    Redirection,
+    Table,
+    beneath_other_modes,
+    redirected,
 )
+from torchnnx._routing.table import CORRECTED
 from torchnnx.diff import graph
-from torchnnx.diff.environment import uncompiled
+from torchnnx.diff.environment import LEAF_ROUTES, AfterInference, dressed_like, undressed
 
 Function = Callable[[Tensor], Tensor]
 Body = Callable[["Variable"], tuple[Tensor, ...]]
 
 # In the largest cotangent of a batched pass. Beyond this, batching saves no time.
 _CHUNK_ELEMENTS = 1 << 20
+
+
+_CORRECTIONS = Table({**CORRECTED.routes, **LEAF_ROUTES}, CORRECTING)
+_ONCE_DIFFERENTIABLE = (
+    "f uses an autograd.Function marked @once_differentiable, "
+    "but its backward has to be differentiated"
+)
+
+
+class _Final(torch.autograd.Function):
+    """A gradient of `y` that has no derivatives. Stock's mark lets `grad` take them for zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gradient: Tensor, y: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(_ONCE_DIFFERENTIABLE)
 
 
 class Variable:
@@ -31,45 +61,44 @@ class Variable:
     uses of `x` count as constants.
     """
 
-    def __init__(self, x: Tensor, offset: Tensor, *, eager: bool, keeps_graph: bool) -> None:
-        self.x, self.offset, self.eager, self.keeps_graph = x, offset, eager, keeps_graph
+    def __init__(
+        self, x: Tensor, offset: Tensor, *, eager: bool, keeps_graph: bool, inferring: bool = False
+    ) -> None:
+        self.offset, self.eager, self.keeps_graph = offset, eager, keeps_graph
+        self.point, self._x, self._inferring = undressed(x) + offset, x, inferring
+        self.is_traced = torch.compiler.is_compiling()  # and so the graph cannot be read
+        self.graph: Any = None if self.is_traced else graph.Dependents(self.point.grad_fn)
 
-    def point(self) -> Tensor:
-        return self.x + self.offset
+    def call(self, f: Function, *modes: TorchFunctionMode) -> Any:
+        """`f` at the point, with ours for the ops whose higher derivatives stock gets wrong."""
+        if self.is_traced:
+            scope = redirected(CORRECTED)
+        else:
+            outer = [AfterInference()] * self._inferring
+            scope = beneath_other_modes(*outer, *modes or [Redirection(_CORRECTIONS)])
+        with scope:
+            return f(dressed_like(self._x, self.point))
+
+    def can_read_numbers(self) -> bool:
+        """No tracer or transform could follow that."""
+        x = self.offset
+        if not self.eager or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        return not internals.in_dual_level() and not internals.dispatch_mode_count()
 
     def pull(self, y: Tensor, cotangent: Tensor | None = None, *, again: bool = False) -> Tensor:
         """`cotangent @ dy/dx`, of ones by default. `again` says that it will be pulled in turn."""
-        if cotangent is None:
-            cotangent = torch.ones_like(y)
-        if not self.eager:
-            return traceable_grad((y,), (self.offset,), (cotangent,), True, True)[0]
-        gradient = None
-        if y.requires_grad:
-            (gradient,) = torch.autograd.grad(
-                y,
-                self.offset,
-                cotangent,
-                retain_graph=True,
-                create_graph=again or self.keeps_graph,
-                allow_unused=True,
-            )
-        return torch.zeros_like(self.offset) if gradient is None else gradient
-
-    def pull_for_second_order(self, y: Tensor, cotangent: Tensor | None = None) -> Tensor:
-        """`pull(..., again=True)` for a user's graph, which may not have a second derivative."""
-        if not self.eager:
-            return self.pull(y, cotangent)
-        # `once_differentiable` leaves its mark only if the cotangent requires a gradient.
-        ones = torch.ones_like(y, requires_grad=True) if cotangent is None else None
-        gradient = self.pull(y, ones if cotangent is None else cotangent, again=True)
-        if ones is not None:
-            ones.requires_grad_(False)
-        if graph.is_once_differentiable(gradient):
-            raise RuntimeError(
-                "f uses an autograd.Function marked @once_differentiable, "
-                "but its backward has to be differentiated"
-            )
-        return gradient
+        cotangent = torch.ones_like(y) if cotangent is None else cotangent
+        if self.is_traced:
+            return internals.traceable_grad((y,), (self.offset,), (cotangent,), True, True)[0]
+        if not self.graph.include(y.grad_fn):
+            return torch.zeros_like(self.offset)
+        if (is_final := self.graph.allow_one_order_only(y)) and again:
+            raise RuntimeError(_ONCE_DIFFERENTIABLE)
+        records = again or self.keeps_graph
+        found = torch.autograd.grad(y, self.offset, cotangent, True, records, allow_unused=True)
+        gradient = torch.zeros_like(self.offset) if found[0] is None else found[0]
+        return _Final.apply(gradient, y) if is_final else gradient
 
     def push(self, y: Tensor, tangent: Tensor, *, again: bool = False) -> Tensor:
         """`dy/dx @ tangent`, as the transpose of the pullback.
@@ -78,31 +107,30 @@ class Variable:
         """
 
         def transpose(cotangent: Variable) -> tuple[Tensor, ...]:
-            return (cotangent.pull(self.pull_for_second_order(y, cotangent.point()), tangent),)
+            return (cotangent.pull(self.pull(y, cotangent.point, again=True), tangent),)
 
         with torch.set_grad_enabled(again or self.keeps_graph):
             return differentiating(torch.zeros_like(y), transpose)[0]
 
     def jacobian(self, y: Tensor, *, again: bool = False) -> Tensor:
         """(B, *out, *in), for a `y` of shape (B, *out) whose rows depend on their own row of x."""
-        shape, columns = (*y.shape, *self.x.shape[1:]), as_matrix(y)
+        shape, columns = (*y.shape, *self.offset.shape[1:]), as_matrix(y)
         chunks = self._pulled_in_chunks(columns, again)
         if chunks is not None:
             return torch.cat(chunks, 1).reshape(shape)
-        pull = self.pull_for_second_order if again else self.pull
-        rows = [pull(columns[:, i]) for i in range(columns.shape[1])]
-        return torch.stack(rows, 1).reshape(shape) if rows else self.x.new_zeros(shape)
+        rows = [self.pull(columns[:, i], again=again) for i in range(columns.shape[1])]
+        return torch.stack(rows, 1).reshape(shape) if rows else self.offset.new_zeros(shape)
 
     def _pulled_in_chunks(self, columns: Tensor, again: bool) -> list[Tensor] | None:
         """Several columns to a pass, or None where each needs a pass of its own."""
         count = columns.shape[1]
-        if not self.eager or count < 2 or columns.numel() == 0 or in_dual_level():
+        if not self.eager or count < 2 or columns.numel() == 0 or internals.in_dual_level():
             return None
-        nodes = graph.nodes_between(columns.grad_fn, self.offset)
+        nodes = self.graph.upstream_of(columns)
         # Under the older vmap, autograd does not record what a Function's backward applies.
         if not nodes or any(map(graph.is_foreign_function, nodes)):
             return None
-        size = _CHUNK_ELEMENTS // max(map(cotangent_elements, nodes))
+        size = _CHUNK_ELEMENTS // max(map(internals.cotangent_elements, nodes))
         if size < 2:
             return None
         positions, chunks = torch.arange(count, device=columns.device), []
@@ -143,16 +171,18 @@ def _in_a_transform(x: Tensor, body: Body) -> tuple[Tensor, ...]:
     return torch.func.vjp(run, _negative_zeros(x), has_aux=True)[-1]  # type: ignore[return-value]
 
 
-@hidden_from_dynamo
+@internals.hidden_from_dynamo
 def _uncompiled(x: Tensor, body: Body) -> tuple[Tensor, ...]:
-    with uncompiled:
-        if transforms_active():
+    with eager_on_this_thread():
+        if internals.transforms_active():
             return _in_a_transform(x, body)
         keeps_graph, inferring = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         with torch.inference_mode(False) if inferring else contextlib.nullcontext():
             with torch.enable_grad():
                 offset = _negative_zeros(x).requires_grad_()
-                results = body(Variable(x, offset, eager=True, keeps_graph=keeps_graph))
+                results = body(
+                    Variable(x, offset, eager=True, keeps_graph=keeps_graph, inferring=inferring)
+                )
             offset.requires_grad_(False)
     if keeps_graph and graph.has_trainable_leaf(results):
         return results

@@ -22,12 +22,20 @@ Partial: TypeAlias = tuple[int, ...]  # a coordinate for each differentiation, s
 Operator: TypeAlias = tuple[tuple[Partial, float], ...]  # a weighted sum
 _Exact: TypeAlias = dict[Partial, Fraction]
 
+# Within these, a plan and its programs are made in seconds.
+MOST_CHANNELS, MOST_PRODUCTS = 4096, 1 << 20
+_MOST_WORK = 800_000
+
 
 def single(partial: Partial) -> Operator:
     return ((partial, 1.0),)
 
 
 VALUE = single(())
+
+
+def order_of(operators: Sequence[Operator]) -> int:
+    return max([0, *[len(partial) for operator in operators for partial, _ in operator]])
 
 
 def _splits(partial: Partial) -> Iterator[tuple[Partial, Partial, int]]:
@@ -48,7 +56,7 @@ class Plan:
     def __init__(self, channels: Sequence[Operator]) -> None:
         self.channels = channels
         self.text = json.dumps(channels, separators=(",", ":"))  # how an op's schema takes it
-        self.order = max(len(partial) for channel in channels for partial, _ in channel)
+        self.order = order_of(channels)
         self._by_pivot = {channel[0][0]: i for i, channel in enumerate(channels)}
 
     def __len__(self) -> int:
@@ -119,39 +127,57 @@ def _derivatives(operator: _Exact) -> list[_Exact]:
     return [*by_coordinate.values()]
 
 
-def _eliminate(pivot: Partial, channel: _Exact, operator: _Exact) -> None:
+def _eliminate(pivot: Partial, channel: _Exact, operator: _Exact) -> int:
+    """Returns the work that it took, which grows with the digits of the fractions."""
     factor = operator[pivot]
     for partial, weight in channel.items():
         operator[partial] = operator.get(partial, 0) - factor * weight
         if not operator[partial]:
             del operator[partial]
+    return len(channel) * (1 + factor.denominator.bit_length() // 32)
 
 
-@functools.lru_cache(128)
-def plan_for(operators: tuple[Operator, ...], most_channels: float = math.inf) -> Plan | None:
-    """The smallest plan that spans the operators, or None if it has too many channels."""
+def _is_too_large(operators: Sequence[Operator]) -> bool:
+    """A function of a jet takes Leibniz's rule once for each order."""
+    counts = (collections.Counter(partial).values() for each in operators for partial, _ in each)
+    terms = itertools.accumulate(math.prod(n + 1 for n in each) for each in counts)
+    order = order_of(operators)
+    return any(count * order > MOST_PRODUCTS for count in terms)
+
+
+def _spanning(operators: Sequence[Operator], most_work: float) -> list[Operator] | None:
+    """The fewest channels, or None if they are too many or too hard to find."""
     basis: dict[Partial, _Exact] = {}
     sums: list[_Exact] = []
     pending = [{partial: Fraction(w) for partial, w in each if w} for each in (*operators, VALUE)]
     while pending:
         operator = pending.pop()
         for partial in [each for each in operator if each in basis]:
-            _eliminate(partial, basis[partial], operator)
-        if not operator:
-            continue
-        # The largest weight, so that no channel cancels another when they are added up again.
-        pivot = min(operator, key=lambda each: (-abs(operator[each]), -len(each), each))
-        channel = {each: operator[each] / operator[pivot] for each in (pivot, *sorted(operator))}
-        for other in sums:
-            if pivot in other:
-                _eliminate(pivot, channel, other)
-        basis[pivot] = channel
-        if len(basis) > most_channels:
+            most_work -= _eliminate(partial, basis[partial], operator)
+        if operator:
+            # The largest weight, so that no channel cancels another when they are added up again.
+            pivot = min(operator, key=lambda each: (-abs(operator[each]), -len(each), each))
+            channel = {p: operator[p] / operator[pivot] for p in (pivot, *sorted(operator))}
+            most_work -= sum(_eliminate(pivot, channel, other) for other in sums if pivot in other)
+            basis[pivot] = channel
+            sums += [channel] * (len(channel) > 1)
+            pending += _derivatives(channel)
+        if len(basis) > MOST_CHANNELS or most_work < 0:
             return None
-        sums += [channel] * (len(channel) > 1)
-        pending += _derivatives(channel)
     pivots = sorted(basis, key=lambda pivot: (max(map(len, basis[pivot])), pivot))
-    return Plan([tuple((each, float(w)) for each, w in basis[pivot].items()) for pivot in pivots])
+    return [tuple((each, float(w)) for each, w in basis[pivot].items()) for pivot in pivots]
+
+
+@functools.lru_cache(128)
+def plan_for(operators: tuple[Operator, ...]) -> Plan | None:
+    """A plan that spans the operators, or None if it would exceed the limits."""
+    if _is_too_large(operators):
+        return None
+    channels = _spanning(operators, _MOST_WORK)
+    if channels is None:  # with a channel for each lower partial, there is little to eliminate
+        lower = {p[:i] + p[i + 1 :] for each in operators for p, _ in each for i in range(len(p))}
+        channels = _spanning([*operators, *map(single, sorted(lower))], _MOST_WORK)
+    return None if channels is None or _is_too_large(channels) else Plan(channels)
 
 
 @functools.lru_cache(32)

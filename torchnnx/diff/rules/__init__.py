@@ -10,9 +10,8 @@ from torchnnx.diff.rules import (  # noqa: F401
     piecewise,
     products,
     reductions,
-    stock_layers,
     structure,
 )
-from torchnnx.diff.rules.table import IN_PLACE, RULES, Call
+from torchnnx.diff.rules.table import RULES, Call
 
-__all__ = ["IN_PLACE", "RULES", "Call"]
+__all__ = ["RULES", "Call"]

@@ -154,13 +154,20 @@ def _hypot(input: Operand, other: Operand) -> Jet:
 def _atan2(input: Operand, other: Operand) -> Jet:
     """The point is turned onto the positive axis, where the angle is an arctangent."""
     y, x = fixed(input).detach(), fixed(other).detach()
+    angle = torch.atan2(y, x)
+    # The origin has no angle, but a point that rests there is as good as any other.
+    sides = [side.channels[1:] for side in (input, other) if isinstance(side, Jet)]
+    rests = functools.reduce(
+        torch.logical_and, [(c == 0).all(0) for c in sides], (x == 0) & (y == 0)
+    )
+    other, x = either(where, torch.where, rests, 1, other), torch.where(rests, 1, x)
     radius = torch.hypot(y, x)
 
     def turned(cosine: Tensor, sine: Tensor) -> Jet:
         sides = [(other, cosine / radius), (input, sine / radius)]
         return divide(add(*[either(multiply, torch.mul, *side) for side in sides]), radius)
 
-    return add(_atan(divide(turned(-y, x), turned(x, y))), torch.atan2(y, x))
+    return add(_atan(divide(turned(-y, x), turned(x, y))), angle)
 
 
 @computes("logaddexp")

@@ -17,7 +17,7 @@ from torchnnx._core.kinds import Bilinear, Linear
 from torchnnx._ops.activation.channels import ChannelBroadcast, ChannelSum
 from torchnnx._ops.columns import patches  # noqa: F401  (its ops are linear)
 from torchnnx._ops.convolution.activated import ConvAct, ConvActOutput
-from torchnnx._ops.convolution.bilinear import Conv, ConvFilterGrad
+from torchnnx._ops.convolution.bilinear import Conv, ConvDataGrad, ConvFilterGrad
 from torchnnx._ops.jet.dense import JetDense, jet_dense
 from torchnnx._ops.jet.elementwise import JetFunction, JetProduct, activated, jet_product
 from torchnnx._ops.jet.plan import nested_plan
@@ -27,7 +27,7 @@ from torchnnx._ops.resampling.resample import Resample, resample
 from torchnnx._ops.resampling.taps import PADDINGS
 from torchnnx.diff.jet import Jet, channels_of, fixed, leader, product_rule, require
 from torchnnx.diff.rules.activations import activate, add_along
-from torchnnx.diff.rules.products import linear
+from torchnnx.diff.rules.products import linear, transposed
 from torchnnx.diff.rules.table import computes_ours
 
 _ACROSS_SAMPLES = (ChannelBroadcast, ChannelSum, ConvFilterGrad)
@@ -68,8 +68,8 @@ def _linear(op: Any, _: Any) -> Jet:
 @computes_ours(*_declarations(Bilinear))
 def _bilinear(op: Any, _: Any) -> Any:
     a, b, *bias = op.tensors()
-    if isinstance(op, Conv) and not op.layer.window.kernel and op.layer.groups == 1:
-        return linear(a, b, *bias)
+    if isinstance(op, (Conv, ConvDataGrad)) and not op.layer.window.kernel and op.layer.groups == 1:
+        return linear(a, b if isinstance(op, Conv) else transposed(b), *bias)
     places = [i for i, factor in enumerate((a, b)) if isinstance(factor, Jet)]
     require(bool(places))
     jet, product = (

@@ -25,7 +25,7 @@ def piecewise(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Jet
         return function(*map(read, args), **{name: read(arg) for name, arg in kwargs.items()})
 
     def slopes(variable: Variable) -> tuple[Tensor, ...]:
-        points = iter(variable.point().unbind())
+        points = iter(variable.point.unbind())
         return (variable.pull(called(lambda a: next(points) if isinstance(a, Jet) else a)),)
 
     y = called(value_of)

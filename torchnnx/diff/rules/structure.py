@@ -50,7 +50,7 @@ def _axes_after(jet: Jet, op: Callable[[Tensor], Any], results: Sequence[Tensor]
 
 
 @computes("select index_select diagonal diag_embed repeat tile repeat_interleave unbind")
-@computes("split split_with_sizes chunk")
+@computes("split split_with_sizes chunk pixel_shuffle pixel_unshuffle")
 @computes("T mT t transpose swapaxes permute movedim moveaxis")
 def _per_channel(call: Call, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
     function = call.function
@@ -114,6 +114,8 @@ def _assign(input: Operand, index: Any, value: Operand) -> Jet:
 def _overwrite(call: Call, input: Operand, other: Operand, non_blocking: bool = False) -> Jet:
     like, shape = leader([other] if isinstance(other, Jet) else [input]), call.results[0].shape
     require(like.before.device == call.results[0].device, "it changes the device")
+    if like is other and like.shape == shape:
+        return like
     return like.holding(channels_of(other, like, len(shape)).expand(-1, *shape))
 
 
@@ -123,14 +125,19 @@ computes("fill")(_overwrite)
 @computes("reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze", unsafe_view)
 def _reshape(call: Call, input: Jet, *args: Operand, **kwargs: Operand) -> Jet:
     shape, (size, axis, run) = call.results[0].shape, input.rows
-    channels = input.channels.reshape(len(input.plan), *shape)
+    # Pending layers work along the last axis. If that stays, they can wait for their activation.
+    pending = input.pending if shape[-1:] == input.shape[-1:] else ()
+    if pending:
+        channels = input.before.reshape(len(input.plan), *shape[:-1], input.before.shape[-1])
+    else:
+        channels = input.channels.reshape(len(input.plan), *shape)
     if size == 1 or channels.numel() == 0:
-        return input.holding(channels, -len(shape))
+        return Jet(channels, input.plan, input.rows._replace(axis=-len(shape)), *pending)
     stride = run * math.prod(input.shape[axis:][1:])  # from one row to the next
     for axis in range(-len(shape), 0):
         inner = math.prod(shape[axis:][1:])
         if stride % inner == 0 and shape[axis] * inner % (stride * size) == 0:
-            return Jet(channels, input.plan, Rows(size, axis, stride // inner))
+            return Jet(channels, input.plan, Rows(size, axis, stride // inner), *pending)
     raise NoRule(MIXES_ROWS)
 
 

@@ -6,6 +6,8 @@ call with `NoRule`, and any other exception is a bug.
 """
 
 import inspect
+import itertools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -63,18 +65,16 @@ class Rule:
 
 
 RULES: dict[Any, Rule] = {}
-# These overwrite their first argument.
-IN_PLACE: set[Any] = {Tensor.__setitem__, Tensor.__ipow__, Tensor.copy_}
 
 
-def spellings(name: str) -> Iterator[Any]:
-    """Each function, method and property getter of that name."""
-    for namespace in _NAMESPACES:
+def spellings(names: str) -> Iterator[Any]:
+    """Each function, method and property getter with one of these names."""
+    for name, namespace in itertools.product(names.split(), _NAMESPACES):
         found: Any = getattr(namespace, name, None)
-        if callable(found):
-            yield found
-        elif hasattr(found, "__get__"):
+        if isinstance(found, types.GetSetDescriptorType):
             yield found.__get__
+        elif callable(found):
+            yield found
 
 
 def computes(*functions: Any, widens: bool = False) -> Callable[[R], R]:
@@ -83,10 +83,10 @@ def computes(*functions: Any, widens: bool = False) -> Callable[[R], R]:
     def decorate(function: R) -> R:
         rule = Rule(function, widens=widens)
         for each in functions:
-            for name in each.split() if isinstance(each, str) else ():
-                IN_PLACE.update(spellings(name + "_"))
-                RULES.update(dict.fromkeys([*spellings(name), *spellings(name + "_")], rule))
-            if callable(each):
+            if isinstance(each, str):
+                in_place = "_ ".join([*each.split(), ""])
+                RULES.update(dict.fromkeys(spellings(in_place + each), rule))
+            else:
                 RULES[each] = rule
         return function
 
