@@ -101,3 +101,10 @@ def isa(request):
     backend.cpu.select_isa(request.param)
     yield request.param
     backend.cpu.select_isa(before)
+
+
+@pytest.fixture
+def on_cpu(request):
+    """For the tests of the runner, whose kernels only the CPU binary has."""
+    if _target(request.config) != "native":
+        pytest.skip("the runner is part of the CPU binary")

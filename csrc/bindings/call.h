@@ -9,6 +9,7 @@
 
 #include "bindings/backend.h"
 #include "bindings/numbers.h"
+#include "bindings/recording.h"
 #include "core/window.h"
 
 namespace torchnnx::bindings {
@@ -36,6 +37,7 @@ class Call {
     require(tensor.dtype == dtype, name, "has the wrong dtype");
     require(tensor.is_aligned() || tensor.numel() == 0, name,
             "is not aligned to the size of its elements");
+    if (recordings_) checked_.push_back(tensor.object);
   }
 
   Window window(const Numbers& numbers) const {
@@ -99,9 +101,12 @@ class Call {
     if (result.stand_in) result.stand_in->write_back();
   }
 
-  // Calls kernel(context, arguments...) without the GIL.
+  // Calls kernel(context, arguments...) without the GIL, or records that call for a plan.
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, const Arguments&... arguments) const {
+#ifdef TORCHNNX_HAS_RUNNER
+    if (recordings_) return record(py::cast(checked_), kernel, arguments...);
+#endif
     const Context context = backend::context_for(lead_);
     const py::gil_scoped_release released;
     kernel(context, arguments...);
@@ -115,6 +120,8 @@ class Call {
 
   const char* function_;
   const Tensor& lead_;
+  const std::vector<Recording>* recordings_ = recordings;
+  mutable std::vector<py::handle> checked_;  // while recording
 };
 
 }  // namespace torchnnx::bindings

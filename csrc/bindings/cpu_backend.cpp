@@ -5,6 +5,7 @@
 #include "bindings/aligned_copy.h"
 #include "bindings/backend.h"
 #include "bindings/gate.h"
+#include "bindings/plan.h"
 #include "bindings/signature.h"
 #include "cpu/caches.h"
 #include "cpu/dispatch.h"
@@ -46,6 +47,7 @@ void bind(py::module_& module) {
   if (variants.empty()) throw py::import_error("torchnnx was not built for this processor");
   active = variants.back();
 
+  bind_runner(module.def_submodule("runner"));
   module.def("make_gate", make_gate);
   module.def("signature", signature);
   module.def("threading", cpu::threading_name);

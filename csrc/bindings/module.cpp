@@ -25,6 +25,6 @@ PYBIND11_MODULE(TORCHNNX_MODULE, module) {
   using namespace torchnnx::bindings;
   connect_to_torch();
   backend::bind(module);
-  TORCHNNX_FAMILIES(TORCHNNX_BIND_FAMILY)
+  TORCHNNX_OP_FAMILIES(TORCHNNX_BIND_FAMILY)
   module.def("conv_act", conv_act);
 }

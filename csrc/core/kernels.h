@@ -9,8 +9,9 @@
 #include "core/normalization.h"
 #include "core/pooling.h"
 #include "core/resampling.h"
+#include "core/runner.h"
 
-#define TORCHNNX_FAMILIES(FAMILY)                       \
+#define TORCHNNX_OP_FAMILIES(FAMILY)                    \
   FAMILY(activation, TORCHNNX_ACTIVATION_KERNELS)       \
   FAMILY(attention, TORCHNNX_ATTENTION_KERNELS)         \
   FAMILY(columns, TORCHNNX_COLUMN_KERNELS)              \
@@ -19,6 +20,10 @@
   FAMILY(normalization, TORCHNNX_NORMALIZATION_KERNELS) \
   FAMILY(pooling, TORCHNNX_POOLING_KERNELS)             \
   FAMILY(resampling, TORCHNNX_RESAMPLING_KERNELS)
+
+// The runner's kernels belong to no op, and have bindings of another kind.
+#define TORCHNNX_FAMILIES(FAMILY) \
+  TORCHNNX_OP_FAMILIES(FAMILY) FAMILY(runner, TORCHNNX_RUNNER_KERNELS)
 
 namespace torchnnx {
 

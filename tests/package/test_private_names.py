@@ -85,6 +85,7 @@ USES = {
         "from torchnnx._ops.attention import blocks, vendor; "
         "vendor.takes([x], [x[None]] * 3 + [None], blocks.Weighting(1, 0, False))"
     ),
+    "compiled steps": "import torchnnx._compile.backends",
     "torch.compile": "torch.compile(nx.tanh, backend='eager', fullgraph=True)(x)",
 }
 

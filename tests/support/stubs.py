@@ -18,7 +18,7 @@ def _exported(binary):
     return {
         name: [_kind(each) for each in re.split(r"arg\d+:", function.__doc__.split(" -> ")[0])[1:]]
         for name, function in vars(binary).items()
-        if not name.startswith("_")
+        if not name.startswith("_") and inspect.isbuiltin(function)
     }
 
 

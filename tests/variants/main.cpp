@@ -89,6 +89,7 @@ int main(int count, char** arguments) {
   variants::run_activations(driver);
   variants::run_smooth_functions(driver);
   variants::run_resampling(driver);
+  variants::run_runner(driver);
   std::printf("%s %s: %d results, %d failed\n", mode.c_str(), name.c_str(), driver.results,
               driver.failures);
   return std::fclose(record) != 0 || driver.failures > 0;

@@ -35,6 +35,8 @@ class Missing:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(self.message)
 
+    __mro_entries__ = __call__  # where it stands for a base class
+
 
 def find(path: str, feature: str = "") -> Any:
     """What is at a path below `torch`. A colon ends the name of a module to import first."""
@@ -148,6 +150,13 @@ fp32_precision = _private("_C._get_fp32_precision_getter")
 
 _private = _needed_for("attention on a GPU")
 attention_backend = _private("_fused_sdp_choice")  # 0 for the one that is not fused
+
+_private = _needed_for("compiled steps")
+OpOverload = _private("_ops.OpOverload")
+DispatchMode = _private("utils._python_dispatch:TorchDispatchMode")
+without_function_modes = _private("_C.DisableTorchFunction")
+schema_of = operator.attrgetter("_schema")
+GROUPS["compiled steps"].append(_PRINTER := "utils._sympy.printers:PythonPrinter")
 
 _private = _needed_for("torch.compile")
 dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback")
@@ -355,3 +364,8 @@ def forget_version(node: Any, position: int) -> None:
     """Lets a node unpack this saved tensor even if it was changed in place."""
     with contextlib.suppress(RuntimeError):  # it has been freed, or has hooks already
         node._raw_saved_tensors[position].register_hooks(lambda kept: kept, lambda kept: kept)
+
+
+def size_as_text(expression: Any) -> str:
+    """A symbolic size as Python. The printer is looked up late, since it imports sympy."""
+    return find(_PRINTER, "compiled steps")().doprint(expression)

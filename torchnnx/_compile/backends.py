@@ -1,44 +1,123 @@
 """From a captured graph to a program that replays it."""
 
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
-from torchnnx._compile.graph import check, expect
+from torchnnx._base import internals
+from torchnnx._compile.graph import Graph
+from torchnnx._compile.lowering import lower
+from torchnnx._compile.passes.constants import fold_constants
+from torchnnx._compile.passes.dead import drop_dead
+from torchnnx._compile.passes.fusion import fuse
+from torchnnx._compile.passes.repeated import merge_repeated
+from torchnnx._compile.passes.zeros import fold_zeros
+from torchnnx._compile.plan.program import Arena, Planned
+from torchnnx._compile.reading import read
+from torchnnx._compile.source import calling_torch
+
+# A part's name, its seconds, and whether it ran on our kernels.
+Cost = tuple[str, float, bool]
+
+SIMPLIFYING = (drop_dead, fold_constants, fold_zeros, merge_repeated, drop_dead)
+LOWERING = (lower, merge_repeated, drop_dead, fuse)
+MOST_IDLE_ARENAS = 4
+
+
+def _alone(function: Callable[..., Any], *args: Any) -> Any:
+    """The graph is below autograd, autocast and torch function modes, which have had their say."""
+    with internals.without_function_modes(), internals.without_autocast(), torch.no_grad():
+        return function(*args)
 
 
 class Program:
-    def __init__(self, graph: fx.Graph) -> None:
-        self._nodes = list(graph.nodes)
+    """Calls torch for every node. Threads may call a program together."""
 
-    def __call__(self, inputs: list[Any], costs: Any = None) -> list[Any]:
-        values: dict[fx.Node, Any] = {}
-        given, ordinal = iter(inputs), 0
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for node in self._nodes:
-                args: Any
-                kwargs: Any
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                start = time.perf_counter()
-                if node.op == "placeholder":
-                    values[node] = next(given)
-                elif node.target is expect:
-                    check(ordinal, *args)
-                    ordinal += 1
-                elif callable(node.target):
-                    values[node] = node.target(*args, **kwargs)
-                    if costs is not None:
-                        costs.append((str(node.target), time.perf_counter() - start, False))
-        return [x.detach() if isinstance(x, torch.Tensor) else x for x in args[0]]
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._function = self._write()
 
-    def costs(self, inputs: list[Any]) -> list[tuple[str, float, bool]]:
-        """Each part's name, its seconds, and whether it ran on our kernels."""
-        costs: list[tuple[str, float, bool]] = []
-        self(inputs, costs)
+    def _write(self) -> Callable[..., list[Any]]:
+        return calling_torch(self.graph)
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        """The results are fresh, unless the graph returns an input or a view of one."""
+        return _alone(self._function, inputs)
+
+    def costs(self, inputs: list[Any]) -> list[Cost]:
+        """Runs the program."""
+        costs: list[Cost] = []
+        _alone(calling_torch(self.graph, True), inputs, costs)
+        return costs
+
+    def __str__(self) -> str:
+        return str(self.graph)
+
+
+class _ByInductor(Program):
+    def _write(self) -> Callable[..., list[Any]]:
+        # Its own random numbers are not those of torch's generators.
+        return torch.compile(calling_torch(self.graph), options={"fallback_random": True})
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        return super().__call__([x.detach() if isinstance(x, torch.Tensor) else x for x in inputs])
+
+    def costs(self, inputs: list[Any]) -> list[Cost]:
+        start = time.perf_counter()
+        self(inputs)
+        return [("inductor", time.perf_counter() - start, False)]
+
+
+class _Native(Program):
+    def _write(self) -> Callable[..., list[Any]]:
+        for change in LOWERING:
+            change(self.graph)
+        self._planned = Planned(self.graph)
+        self._arenas: list[Arena] = []
+        function = self._planned.function()
+        return functools.partial(_alone, function) if self._planned.calls_torch else function
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        with internals.without_function_modes():
+            try:
+                arena = self._arenas.pop()
+            except IndexError:
+                arena = Arena()
+            try:
+                return self._function(inputs, arena)
+            finally:
+                if len(self._arenas) < MOST_IDLE_ARENAS:
+                    self._arenas.append(arena)
+
+    def costs(self, inputs: list[Any]) -> list[Cost]:
+        function, arena = self._planned.function(True), Arena()
+        for _ in range(2):  # the first run faults the arena in
+            costs: list[Cost] = []
+            _alone(function, inputs, arena, costs)
         return costs
 
 
+def _is_on_cpu(graph: Graph) -> bool:
+    values = [*graph.inputs, *[value for node in graph.nodes for value in node.results]]
+    return all(value.layout.device.type == "cpu" for value in values if value.layout)
+
+
+def _build(source: fx.Graph, backend: str) -> Program:
+    graph = read(source)
+    for change in SIMPLIFYING:
+        change(graph)
+    if backend == "inductor":
+        return _ByInductor(graph)
+    return _Native(graph) if _is_on_cpu(graph) else Program(graph)
+
+
 def build(graph: fx.Graph, backend: str) -> Program:
-    return Program(graph)
+    """The graph is functional, and each node's `meta["val"]` has its true sizes and strides.
+
+    A size that may vary is symbolic there. `backend` is "native" or "inductor".
+    """
+    return _alone(_build, graph, backend)

@@ -9,6 +9,7 @@ from typing import Protocol
 from torch import Tensor
 
 from torchnnx._base.window import Window
+from torchnnx._kernels.runner import Runner
 
 
 class Kernels(Protocol):
@@ -143,6 +144,8 @@ class Kernels(Protocol):
 
 class CpuKernels(Kernels, Protocol):
     """The CPU binary."""
+
+    runner: Runner
 
     def attend(
         self,

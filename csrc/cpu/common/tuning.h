@@ -195,4 +195,16 @@ constexpr int64_t kMostlyPlain = 3;
 constexpr int64_t kTaskElements = 16384;
 }  // namespace resampling
 
+namespace runner {
+constexpr int64_t kMostRowBytes = 2 * KiB, kRowsBytes = 32 * KiB;  // of an elementwise program
+constexpr int64_t kBlockRows = 256, kBlockColumns = 256;           // of a product's task
+constexpr int64_t kStackBytes = 32 * KiB;  // of stages that need no scratch memory
+
+// Order: the rest.
+constexpr int64_t kBlockDepth = 128;
+constexpr double kLayerProducts = 1 << 21;  // from which a product is left to the dense layers
+constexpr int64_t kChain = 32;              // terms of a reduction that are folded in turn
+constexpr int64_t kTaskTerms = 32768, kTaskColumns = 256, kEnoughTasks = 64;
+}  // namespace runner
+
 }  // namespace torchnnx::tuning

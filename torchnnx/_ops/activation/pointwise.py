@@ -156,11 +156,14 @@ class SlopeOfResult(Symmetric, name="slope_of_result"):
         return elementwise_result(self.x)
 
     def fill(self, result: Tensor) -> None:
+        self.as_activation().fill(result)
+
+    def as_activation(self) -> Activation:
         formula, n = (bend_of(self.formula), self.order - 1) if self.order else (self.formula, 1)
         if formula is None:
             raise ValueError(f"slope_of_result: {self.formula} has no slope by its result")
         operands = self.x, self.bias, None, self.m0, self.m1, self.m2, None
-        Activation(*operands, formula, self.dim, n, 0).fill(result)
+        return Activation(*operands, formula, self.dim, n, 0)
 
     def directions(self) -> Sequence[Any]:
         return self.m0, self.m1, self.m2

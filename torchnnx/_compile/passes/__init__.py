@@ -1,0 +1,1 @@
+"""Functions that change a graph in place, and leave what it computes as it is."""

@@ -1,0 +1,52 @@
+"""Finds the derivatives that vanish, and all that is linear in them."""
+
+from typing import Any
+
+from torchnnx._base.activation_table import ROWS
+from torchnnx._compile.graph import Graph, Node, Value, View
+from torchnnx._compile.schemas import declaration_of, declared_call, name_of
+from torchnnx._core.kinds import Bilinear
+from torchnnx._ops.activation.pointwise import Activation
+
+# How many of an op's first arguments each make its result zero.
+_FACTORS = {
+    **dict.fromkeys(("mul", "mm", "bmm", "mv", "dot"), 2),
+    **dict.fromkeys(("div", "neg", "clone", "_to_copy", "sum", "mean"), 1),
+    **dict.fromkeys(("slice_backward", "select_backward", "diagonal_backward"), 1),
+}
+
+
+def _ours_vanishes(node: Node, is_zero: Any) -> bool:
+    kind = declaration_of(node.op)
+    if issubclass(kind, Bilinear):
+        first, second, *bias = node.args[: len(kind.schema.tensor_names)]
+        has_bias = any(each is not None and not is_zero(each) for each in bias)
+        return not has_bias and (is_zero(first) or is_zero(second))
+    if kind is Activation:
+        op = declared_call(node.op, node.args)
+        row = ROWS.get(op.formula.name)
+        return (row is not None and op.order > row.degree) or any(map(is_zero, op.directions()))
+    is_affine = kind.name == "resample"  # where it pads with a number
+    return kind.is_linear and not is_affine and is_zero(node.args[0])
+
+
+def fold_zeros(graph: Graph) -> None:
+    zeros: set[Value] = set()
+
+    def is_zero(arg: Any) -> bool:
+        return type(arg) is View and arg.base in zeros
+
+    for node in graph.nodes:
+        if node.returns_list or node.has_effect or node.results[0].layout is None:
+            continue
+        name = name_of(node.op)
+        if name in ("add", "sub"):
+            vanishes = is_zero(node.args[0]) and is_zero(node.args[1])
+        elif declaration_of(node.op):
+            vanishes = _ours_vanishes(node, is_zero)
+        else:
+            factors = node.args[: _FACTORS.get(name, 0)]
+            vanishes = name == "_efficientzerotensor" or any(map(is_zero, factors))
+        if vanishes:
+            node.op, node.args = "zero", (0,)
+            zeros.add(node.results[0])

@@ -1,0 +1,1 @@
+"""From a lowered graph to lists of bound kernel calls, which C++ runs."""

@@ -1,0 +1,110 @@
+"""The kernel calls that a lowered node stands for, and the numbers that a plan is made from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torchnnx._compile.extents import Size, extent, size_of, steps
+from torchnnx._compile.graph import Node, Value, View
+from torchnnx._kernels.backend import cpu
+
+runner = cpu.runner
+
+ABSOLUTE = -1  # as in csrc/cpu/plan.h
+
+
+class Call(NamedTuple):
+    """`bind(*options)` is the kernel, once the sizes in the options are numbers."""
+
+    bind: Callable[..., Any]
+    options: tuple[Any, ...]
+    operands: Sequence[View]
+
+
+class Section(NamedTuple):
+    """Calls with no Python between them, and those of their values that lie outside the arena."""
+
+    tensors: list[Value]
+    calls: list[Call]
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _elementwise(instructions: Sequence[tuple[Any, ...]], results: Sequence[View]) -> Call:
+    program, operands, stored = [], [], iter(results)
+    for opcode, dtype, sources, *detail in instructions:
+        if opcode in ("load", "store"):
+            operands.append(detail[0] if opcode == "load" else next(stored))
+            detail = [operands[-1].steps]
+        program.append((opcode, _name(dtype), sources, *detail))
+    return Call(runner.elementwise, (results[0].sizes, tuple(program)), operands)
+
+
+def copying(source: Any, target: View) -> Call:
+    """From a number, or a view of the target's sizes."""
+    first = ("load", source.dtype) if type(source) is View else ("number", target.dtype)
+    return _elementwise([(*first, (), source), ("store", target.dtype, (0,))], [target])
+
+
+def _indexing(transfer: str, table: View, listed: View, wraps: bool, indices: Any) -> Call:
+    described = tuple([(index.steps, limit, step) for index, limit, step in indices])
+    options = transfer, _name(table.dtype), (listed.sizes, table.steps, listed.steps)
+    operands = [table, listed, *[index for index, _, _ in indices]]
+    return Call(runner.indexing, (*options, described, wraps), operands)
+
+
+def calls_of(node: Node) -> list[Call]:
+    result = node.results[0].whole()
+    if node.op == "elementwise":
+        return [_elementwise(node.args, [value.whole() for value in node.results])]
+    if node.op == "reduce":
+        fold, x, shape = node.args
+        return [Call(runner.reduction, (fold, _name(x.dtype), *shape), [x, result])]
+    if node.op == "product":
+        left, right, strides, addend = node.args
+        shape = (*left.sizes, right.sizes[2])
+        result = result.strided((*shape[:2], shape[3]), strides)
+        operands = [left, right, result] if addend is None else [left, right, result, addend]
+        options = _name(result.dtype), shape, tuple([view.steps for view in operands])
+        return [Call(runner.product, options, operands)]
+    if node.op == "gather":
+        return [_indexing("gather", node.args[0], result, *node.args[1:])]
+    if node.op == "scatter":
+        transfer, start, strides, listed, *indices = node.args
+        table = result.strided(listed.sizes, strides)
+        return [copying(start, result), _indexing(transfer, table, listed, *indices)]
+    assert node.op == "assemble"
+    return [copying(source, View(result.base, *place)) for source, *place in node.args]
+
+
+def _bytes(value: Value) -> Size:
+    whole = value.whole()
+    return size_of(extent(whole.sizes, steps(whole.sizes, whole.strides)) * whole.dtype.itemsize)
+
+
+def numbered(
+    sections: Sequence[Section], kernel_of: Callable[[Call], int], constants: dict[Value, Any]
+) -> tuple[Any, Any]:
+    """The last two arguments of `make_plan`, which may still hold expressions."""
+    buffers: dict[Value, int] = {}
+
+    def buffer(value: Value) -> int:
+        return buffers.setdefault(value, len(buffers))
+
+    def numbers(call: Call) -> tuple[Size, ...]:
+        found = [kernel_of(call)]
+        for view in call.operands:
+            offset = size_of(view.offset * view.dtype.itemsize)
+            if view.base in constants:
+                found += ABSOLUTE, constants[view.base].data_ptr() + offset
+            else:
+                found += buffer(view.base), offset
+        return tuple(found)
+
+    listed = [
+        (tuple(map(buffer, tensors)), tuple(map(numbers, calls))) for tensors, calls in sections
+    ]
+    return tuple(map(_bytes, buffers)), tuple(listed)
