@@ -16,23 +16,24 @@ using Launch = std::function<void(const Context&, void* const* addresses)>;
 using Extents = std::vector<int64_t>;
 
 // A name, and how many earlier values it reads. A truth is the number 0 or 1.
-#define TORCHNNX_OPCODES(X)                                                                      \
-  X(load, 0)                                                                                     \
-  X(store, 1)                                                                                    \
-  X(number, 0)                                                                                   \
-  X(copy, 1)                                                                                     \
-  X(add, 2)                                                                                      \
-  X(subtract, 2) X(multiply, 2) X(multiply_add, 3) X(negate, 1) X(abs, 1) X(maximum, 2)          \
-      X(minimum, 2) X(less, 2) X(less_equal, 2) X(equal, 2) X(not_equal, 2) X(select, 3)         \
-          X(bit_and, 2) X(bit_or, 2) X(bit_xor, 2) X(divide, 2) X(sqrt, 1) X(exp, 1) X(expm1, 1) \
-              X(log, 1) X(log1p, 1) X(round, 1) X(activate, 1) X(activate_times, 2)
+// clang-format off
+#define TORCHNNX_OPCODES(X)                                                                     \
+  X(load, 0) X(store, 1) X(number, 0) X(copy, 1)                                                \
+  X(add, 2) X(subtract, 2) X(multiply, 2) X(negate, 1) X(abs, 1)                                \
+  X(maximum, 2) X(minimum, 2) X(less, 2) X(less_equal, 2) X(equal, 2) X(not_equal, 2)           \
+  X(select, 3)                                                                                  \
+  /* On integers alone. */                                                                      \
+  X(bit_and, 2) X(bit_or, 2) X(bit_xor, 2)                                                      \
+  /* On floats alone. */                                                                        \
+  X(divide, 2) X(sqrt, 1) X(exp, 1) X(expm1, 1) X(log, 1) X(log1p, 1) X(round, 1)               \
+  X(activate, 1) X(activate_times, 2)
+// clang-format on
 
 #define TORCHNNX_OPCODE(name, sources) name,
 enum class Opcode { TORCHNNX_OPCODES(TORCHNNX_OPCODE) };
 
 // Its value has the number of its place in the program. It converts its sources to float64, float32
 // or int64, whichever holds `dtype`, and computes in that; only `copy` then rounds to `dtype`.
-// `multiply_add` rounds twice, so that it has the bits of the two instructions that it stands for.
 struct Instruction {
   Opcode opcode;
   DType dtype;

@@ -66,6 +66,17 @@ def test_views_cost_nothing_and_chains_are_one_kernel():
     assert kernels(function, random(5, 4), random(30)) == ["elementwise(multiply, exp, add, tanh)"]
 
 
+def test_a_tensor_that_is_filled_in_parts_is_copied_only_while_it_is_needed():
+    def function(x, index):
+        table = x * 2
+        for row in range(4):
+            earlier, table = table, table.select_scatter(x[-row], 0, row)
+        return table.index_add(0, index, x), earlier + table.sum(), x.select_scatter(x[0], 0, 1)
+
+    names = kernels(function, random(6, 3), torch.randint(6, (6,)))
+    assert names.count("assemble") == 4 + 1 + 2 and names.count("scatter") == 2
+
+
 def test_a_graph_prints_readably():
     program = program_of(lambda x: ((x.T * 2).tanh() + 1).sum(0), random(3, 4))
     assert str(program).splitlines() == [

@@ -46,7 +46,6 @@ TORCHNNX_INLINE V compute(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) {
   if constexpr (kOpcode == Opcode::add) return a + b;
   if constexpr (kOpcode == Opcode::subtract) return a - b;
   if constexpr (kOpcode == Opcode::multiply) return a * b;
-  if constexpr (kOpcode == Opcode::multiply_add) return a * b + c;
   if constexpr (kOpcode == Opcode::negate) return -a;
   if constexpr (kOpcode == Opcode::maximum) return ((a >= b) | (a != a)) ? a : b;
   if constexpr (kOpcode == Opcode::minimum) return ((a <= b) | (a != a)) ? a : b;

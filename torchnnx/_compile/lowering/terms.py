@@ -46,6 +46,10 @@ def _arithmetic(opcode: str, neutral: int, commutes: bool) -> tuple[Any, Any]:
             return self
         if commutes and _is(self, neutral):
             return self.scope.term(other)
+        operands = self.operand, self.scope.term(other).operand
+        if self.scope.dtype.is_floating_point and all(type(x) in (int, float) for x in operands):
+            a, b = torch.tensor(operands, dtype=self.scope.dtype, device="cpu")
+            return self.scope.term(getattr(torch, opcode)(a, b).item())
         return self.scope.apply(opcode, self, other)
 
     return forward, lambda self, other: forward(self.scope.term(other), self)

@@ -6,7 +6,7 @@ from torchnnx._base.activation_table import ROWS
 from torchnnx._compile.graph import Graph, Node, Value, View
 from torchnnx._compile.schemas import declaration_of, declared_call, name_of
 from torchnnx._core.kinds import Bilinear
-from torchnnx._ops.activation.pointwise import Activation
+from torchnnx._ops.activation.pointwise import Activation, SlopeOfResult
 
 # How many of an op's first arguments each make its result zero.
 _FACTORS = {
@@ -22,8 +22,9 @@ def _ours_vanishes(node: Node, is_zero: Any) -> bool:
         first, second, *bias = node.args[: len(kind.schema.tensor_names)]
         has_bias = any(each is not None and not is_zero(each) for each in bias)
         return not has_bias and (is_zero(first) or is_zero(second))
-    if kind is Activation:
+    if kind in (Activation, SlopeOfResult):
         op = declared_call(node.op, node.args)
+        op = op if kind is Activation else op.as_activation()
         row = ROWS.get(op.formula.name)
         return (row is not None and op.order > row.degree) or any(map(is_zero, op.directions()))
     is_affine = kind.name == "resample"  # where it pads with a number
@@ -40,13 +41,14 @@ def fold_zeros(graph: Graph) -> None:
         if node.returns_list or node.has_effect or node.results[0].layout is None:
             continue
         name = name_of(node.op)
-        if name in ("add", "sub"):
+        if name in ("_efficientzerotensor", "torchnnx::zero"):
+            vanishes = True
+        elif name in ("add", "sub"):
             vanishes = is_zero(node.args[0]) and is_zero(node.args[1])
         elif declaration_of(node.op):
             vanishes = _ours_vanishes(node, is_zero)
         else:
-            factors = node.args[: _FACTORS.get(name, 0)]
-            vanishes = name == "_efficientzerotensor" or any(map(is_zero, factors))
+            vanishes = any(map(is_zero, node.args[: _FACTORS.get(name, 0)]))
         if vanishes:
             node.op, node.args = "zero", (0,)
             zeros.add(node.results[0])

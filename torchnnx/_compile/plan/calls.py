@@ -49,6 +49,11 @@ def copying(source: Any, target: View) -> Call:
     return _elementwise([(*first, (), source), ("store", target.dtype, (0,))], [target])
 
 
+def _filling(source: Any, target: View) -> list[Call]:
+    is_in_place = type(source) is View and source.base is target.base
+    return [] if is_in_place else [copying(source, target)]
+
+
 def _indexing(transfer: str, table: View, listed: View, wraps: bool, indices: Any) -> Call:
     described = tuple([(index.steps, limit, step) for index, limit, step in indices])
     options = transfer, _name(table.dtype), (listed.sizes, table.steps, listed.steps)
@@ -75,9 +80,9 @@ def calls_of(node: Node) -> list[Call]:
     if node.op == "scatter":
         transfer, start, strides, listed, *indices = node.args
         table = result.strided(listed.sizes, strides)
-        return [copying(start, result), _indexing(transfer, table, listed, *indices)]
+        return [*_filling(start, result), _indexing(transfer, table, listed, *indices)]
     assert node.op == "assemble"
-    return [copying(source, View(result.base, *place)) for source, *place in node.args]
+    return [call for x, *place in node.args for call in _filling(x, View(result.base, *place))]
 
 
 def _bytes(value: Value) -> Size:
