@@ -5,11 +5,14 @@ import itertools
 
 import pytest
 import torch
-from support.helpers import DEVICE
+from support.helpers import DEVICE, RecordedOps
 from support.op_cases import pattern, patterns
 from support.stock_calls import FORMULAS, every_call
 from torch.autograd import forward_ad, grad
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+
+from torchnnx._routing.table import ROUTES
 
 pytestmark = [every_call, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
@@ -175,3 +178,27 @@ def test_a_sparse_cotangent(call):
             gradients(call.stock, True)
     else:
         assert_close(actual, gradients(call.stock, False))
+
+
+class Checking(TorchFunctionMode):
+    """Asks each call's route, notes the ops that the asking runs, and leaves the call to stock."""
+
+    def __init__(self):
+        super().__init__()
+        self.asked = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in ROUTES:
+            with RecordedOps() as recorded:
+                ROUTES[function](args, kwargs or {}, "auto")
+            self.asked.append(recorded.names)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_check_runs_no_op(call, dtype):
+    inputs = call.inputs(dtype, requires_grad=True)
+    lacking = contextlib.suppress(NotImplementedError)  # stock's kernel, once the check is over
+    with lacking, torch.autocast(DEVICE, torch.bfloat16), Checking() as checking:
+        call.stock(*inputs)
+    assert checking.asked and not any(checking.asked)

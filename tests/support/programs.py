@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 from torch.autograd import grad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import torchnnx
 from support.helpers import DEVICE
@@ -234,7 +234,10 @@ class Program:
 def compare(seed, cases=TOP_LEVEL):
     choices = []
     stock, ours = (Program(seed, side, choices, cases) for side in ("stock", "ours"))
-    expected = stock.run()
+    try:
+        expected = stock.run()
+    except CheckpointError:  # stock fails on a few checkpoints of a view changed in place
+        return
     try:
         with torchnnx.accelerated() if cases is SPELLED else contextlib.nullcontext():
             actual = ours.run()

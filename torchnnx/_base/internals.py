@@ -67,7 +67,6 @@ def _needed_for(feature: str, *, is_essential: bool = False) -> Callable[[str], 
 
 
 _private = _needed_for("every op", is_essential=True)
-LeafNode = _private("_C._functions.AccumulateGrad")
 transforms_active = _private("_C._are_functorch_transforms_active")
 forward_grad_enabled = _private("_C._is_fwd_grad_enabled")
 autocast_enabled = _private("_C._is_any_autocast_enabled")

@@ -38,7 +38,7 @@ def _saved_tensors(ctx: Any) -> tuple[Any, ...]:
     try:
         return ctx.saved_tensors
     except RuntimeError:
-        if not (ctx.has_edge and ctx.edge_may_change):
+        if not (ctx.has_edge and ctx.edge_is_intact and ctx.edge_may_change):
             raise
     ctx.edge_is_intact = False
     internals.forget_version(ctx, -1)

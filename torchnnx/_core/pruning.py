@@ -69,15 +69,21 @@ def _is_followed(edge: Edge) -> bool:
 
 
 def needed(ctx: Any) -> tuple[bool, ...]:
-    """`ctx.needs_input_grad`, less the gradients that `grad(..., inputs=...)` would drop."""
+    """`ctx.needs_input_grad`, less the gradients that `grad(..., inputs=...)` would drop.
+
+    An exception is slow, so once a parameter is wanted, this node's later ones are taken to be.
+    """
     if internals.pass_runs_every_node():
         return ctx.needs_input_grad
-    flags, edges, found = list(ctx.needs_input_grad), _edges(ctx), False
-    # The node runs, so some edge is followed: if no other is, the last needs no asking.
-    while len(edges) > 1 or (found and edges):
-        position, edge = edges.popitem()
-        flags[position] = _is_followed(edge)
-        found = found or flags[position]
+    flags, edges = list(ctx.needs_input_grad), [*_edges(ctx).items()]
+    found = wants_parameters = False
+    for position, edge in edges[1:] + edges[:1]:
+        # The node runs, so some edge is followed: if no other is, the first needs no asking.
+        is_parameter = type(getattr(edge[0], "variable", None)) is torch.nn.Parameter
+        if (found or position != edges[0][0]) and not (is_parameter and wants_parameters):
+            flags[position] = _is_followed(edge)
+        found |= flags[position]
+        wants_parameters |= is_parameter and flags[position]
     return tuple(flags)
 
 

@@ -169,7 +169,7 @@ class SlopeOfResult(Symmetric, name="slope_of_result"):
         return self.m0, self.m1, self.m2
 
     def along(self, directions: Sequence[Tensor], further: int = 0) -> Tensor:
-        m0, m1, m2, *_ = [*directions, *_NO_MULTIPLIERS]
+        m0, m1, m2 = [*directions, None, None, None][:3]
         n = self.order + further
         return slope_of_result(self.y, self.x, self.bias, m0, m1, m2, self.formula, self.dim, n)
 
