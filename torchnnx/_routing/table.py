@@ -11,7 +11,7 @@ from torch import Tensor
 from torchnnx import functional
 from torchnnx._core.redirection import ACCELERATING, CORRECTING, Declined, Route, Table
 from torchnnx._ops.convolution.public import ALGORITHMS
-from torchnnx.functional import _products
+from torchnnx._routing import products
 from torchnnx.functional._activation import in_place_form
 from torchnnx.functional._stand_in import route_through
 
@@ -92,7 +92,7 @@ def _others() -> Routes:
         routes |= _spelled(name + "_", in_place_form(name))
     del routes[Tensor.unfold]  # another op of that name
     for name in ("matmul", "mm", "addmm"):
-        route = route_through(getattr(_products, name))
+        route = route_through(getattr(products, name))
         routes |= _spelled(name, route, torch, Tensor, torch.linalg)
     return {
         **routes,

@@ -15,7 +15,7 @@ from torchnnx._core.gate import spared
 from torchnnx._core.redirection import Ready, Route
 from torchnnx._ops.activation import public as ours
 from torchnnx._ops.activation.spec import check_learned
-from torchnnx.functional._stand_in import stand_in
+from torchnnx.functional._stand_in import FUNCTIONS, stand_in, stands_in
 
 
 def options(row: Row) -> dict[str, Any]:
@@ -62,11 +62,9 @@ def _from_row(row: Row, always_in_place: bool = False) -> Callable[..., Tensor]:
 
         return run
 
-    activation.__doc__ = (
-        f"`torchnnx.{row.name}`{', in place,' * always_in_place} as in `torch.nn.functional`."
-    )
+    activation.__doc__ = row.doc
     activation.__signature__ = signature(defaults, "input")  # type: ignore[attr-defined]
-    return stand_in(name, activation, getattr(F, name, None))
+    return stand_in(name, activation)
 
 
 def in_place_form(name: str) -> Route:
@@ -74,20 +72,21 @@ def in_place_form(name: str) -> Route:
     return vars(_from_row(PUBLIC_ROWS[name], always_in_place=True))["route"]
 
 
+@stands_in
 def _glu(input: Tensor, dim: int = -1) -> Ready[Tensor]:
-    """`torchnnx.glu` as in `torch.nn.functional`."""
     ours.halved_axis(input, dim)
     return lambda: ours.glu(input, dim)
 
 
+@stands_in
 def _prelu(input: Tensor, weight: Tensor) -> Ready[Tensor]:
-    """`torchnnx.leaky_relu` with `weight` as its slope, as in `torch.nn.functional`."""
     check_tensor("prelu", "x", input)
     check_companion("prelu", "weight", weight, "x", input, autocast=True)
     check_learned("prelu", "weight", weight, input, None)
     return lambda: ours.activate("leaky_relu", as_under_autocast(input), (weight,), False, "prelu")
 
 
+@stands_in
 def _rrelu(
     input: Tensor,
     lower: float = 1 / 8,
@@ -95,24 +94,17 @@ def _rrelu(
     training: bool = False,
     inplace: bool = False,
 ) -> Ready[Tensor]:
-    """`torchnnx.rrelu` as in `torch.nn.functional`."""
     ours.slope_bounds(input, lower, upper)
     return lambda: ours.rrelu(input, lower, upper, bool(training), inplace=bool(inplace))
 
 
-def _rrelu_in_place(
+@stands_in
+def _rrelu_(
     input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
 ) -> Ready[Tensor]:
-    """`torchnnx.rrelu`, in place, as in `torch.nn.functional`."""
     return _rrelu(input, lower, upper, training, True)
 
 
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "glu": stand_in("glu", _glu, F.glu),
-    "prelu": stand_in("prelu", _prelu, F.prelu),
-    "rrelu": stand_in("rrelu", _rrelu, F.rrelu),
-    "rrelu_": stand_in("rrelu_", _rrelu_in_place, F.rrelu_),
-}
 for _name, _row in PUBLIC_ROWS.items():
     FUNCTIONS[_name] = FUNCTIONS.get(_row.name) or _from_row(_row)
     if hasattr(F, _name + "_"):

@@ -1,9 +1,6 @@
 """Convolutions and `linear` with stock's signatures."""
 
-from collections.abc import Callable
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -15,7 +12,7 @@ from torchnnx._core.redirection import Ready
 from torchnnx._ops.convolution import public as ours
 from torchnnx._ops.convolution.dense import check_dense, dense
 from torchnnx._ops.convolution.layer import Layer
-from torchnnx.functional._stand_in import check_rank, per_axis_or_one, stand_in, typed_as
+from torchnnx.functional._stand_in import check_rank, for_ranks, per_axis_or_one, stands_in
 
 
 def _in_stock_layout(y: Tensor, weight: Tensor, layer: Layer, transposed: bool) -> Tensor:
@@ -41,81 +38,66 @@ def _in_stock_layout(y: Tensor, weight: Tensor, layer: Layer, transposed: bool) 
     return y if internals.convolution_format(x, filters, chosen) is last else y.contiguous()
 
 
-def _conv(rank: int) -> Callable[..., Tensor]:
-    name = f"conv{rank}d"
+@for_ranks("conv{}d")
+def _conv(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    algorithm: str = "auto",
+) -> Ready[Tensor]:
+    check_rank(name, "weight", weight, rank + 2)
+    stride, padding, dilation = map(per_axis_or_one, (stride, padding, dilation))
+    arguments = input, weight, bias, stride, padding, dilation, groups
+    _, layer = ours.checked_conv(*arguments, algorithm)
+    if weight.shape[1] == 0:
+        raise ValueError(f"{name}: stock's result has no channels if the input has none")
 
-    def conv(
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Sizes = 1,
-        padding: Padding = 0,
-        dilation: Sizes = 1,
-        groups: int = 1,
-        *,
-        algorithm: str = "auto",
-    ) -> Ready[Tensor]:
-        """Its namesake in `torch.nn.functional`, computed by `torchnnx.conv`."""
-        check_rank(name, "weight", weight, rank + 2)
-        stride, padding, dilation = map(per_axis_or_one, (stride, padding, dilation))
-        arguments = input, weight, bias, stride, padding, dilation, groups
-        _, layer = ours.checked_conv(*arguments, algorithm)
-        if weight.shape[1] == 0:
-            raise ValueError(f"{name}: stock's result has no channels if the input has none")
+    def run() -> Tensor:
+        is_copied = layer.window.low != layer.window.high  # stock pads a copy
+        x = spared(input, weight) if is_copied else input
+        y = ours.conv(x, *arguments[1:], algorithm=algorithm)
+        return y if rank == 2 else _in_stock_layout(y, weight, layer, False)
 
-        def run() -> Tensor:
-            is_copied = layer.window.low != layer.window.high  # stock pads a copy
-            x = spared(input, weight) if is_copied else input
-            y = ours.conv(x, *arguments[1:], algorithm=algorithm)
-            return y if rank == 2 else _in_stock_layout(y, weight, layer, False)
-
-        return run
-
-    return stand_in(name, conv, getattr(F, name))
+    return run
 
 
-def _conv_transpose(rank: int) -> Callable[..., Tensor]:
-    name = f"conv_transpose{rank}d"
+@for_ranks("conv_transpose{}d")
+def _conv_transpose(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    algorithm: str = "auto",
+) -> Ready[Tensor]:
+    check_rank(name, "weight", weight, rank + 2)
+    stride, padding, extra, dilation = map(
+        per_axis_or_one, (stride, padding, output_padding, dilation)
+    )
+    arguments = input, weight, bias, stride, padding, extra, groups, dilation
+    _, layer = ours.checked_conv_transpose(*arguments, algorithm)
 
-    def conv_transpose(
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Sizes = 1,
-        padding: Padding = 0,
-        output_padding: Sizes = 0,
-        groups: int = 1,
-        dilation: Sizes = 1,
-        *,
-        algorithm: str = "auto",
-    ) -> Ready[Tensor]:
-        """Its namesake in `torch.nn.functional`, computed by `torchnnx.conv_transpose`."""
-        check_rank(name, "weight", weight, rank + 2)
-        stride, padding, extra, dilation = map(
-            per_axis_or_one, (stride, padding, output_padding, dilation)
-        )
-        arguments = input, weight, bias, stride, padding, extra, groups, dilation
-        _, layer = ours.checked_conv_transpose(*arguments, algorithm)
+    def run() -> Tensor:
+        y = ours.conv_transpose(*arguments, algorithm=algorithm)
+        return y if rank == 2 else _in_stock_layout(y, weight, layer, True)
 
-        def run() -> Tensor:
-            y = ours.conv_transpose(*arguments, algorithm=algorithm)
-            return y if rank == 2 else _in_stock_layout(y, weight, layer, True)
-
-        return run
-
-    return stand_in(name, conv_transpose, getattr(F, name))
+    return run
 
 
+@stands_in
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ready[Tensor]:
-    """Its namesake in `torch.nn.functional`, computed by `torchnnx.dense`."""
     check_dense(input, weight, bias)
     return lambda: dense(input, weight, bias)
-
-
-linear = stand_in("linear", _linear, F.linear)
-conv1d = typed_as(F.conv1d, _conv(1))
-conv2d = typed_as(F.conv2d, _conv(2))
-conv3d = typed_as(F.conv3d, _conv(3))
-conv_transpose1d = typed_as(F.conv_transpose1d, _conv_transpose(1))
-conv_transpose2d = typed_as(F.conv_transpose2d, _conv_transpose(2))
-conv_transpose3d = typed_as(F.conv_transpose3d, _conv_transpose(3))

@@ -1,19 +1,20 @@
 """The norms and softmax with stock's signatures."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchnnx._base.dtypes import FLOATS, HALVES
 from torchnnx._core.gate import spared
 from torchnnx._core.redirection import Ready
 from torchnnx._ops.normalization import public as normalization
-from torchnnx.functional._stand_in import stand_in, typed_as
+from torchnnx.functional._stand_in import FUNCTIONS, stand_in, stands_in
 
 
+@stands_in
 def _layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -21,18 +22,17 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Ready[Tensor]:
-    """Its namesake in `torch.nn.functional`, computed by `torchnnx.layer_norm`."""
     normalization.by_last_axes(input, weight, bias, "layer_norm", normalized_shape, eps)
     return lambda: normalization.layer_norm(input, normalized_shape, weight, bias, eps)
 
 
+@stands_in
 def _rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Ready[Tensor]:
-    """Its namesake in `torch.nn.functional`, computed by `torchnnx.rms_norm`."""
     normalization.by_last_axes(input, weight, None, "rms_norm", normalized_shape, eps)
 
     def run() -> Tensor:
@@ -46,6 +46,7 @@ def _rms_norm(
     return run
 
 
+@stands_in
 def _group_norm(
     input: Tensor,
     num_groups: int,
@@ -53,13 +54,13 @@ def _group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Ready[Tensor]:
-    """Its namesake in `torch.nn.functional`, computed by `torchnnx.group_norm`."""
     normalization.by_groups(input, weight, bias, num_groups, eps)
     return lambda: normalization.group_norm(
         input, num_groups, weight, spared(bias, input, weight), eps
     )
 
 
+@stands_in
 def _batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -70,7 +71,6 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Ready[Tensor]:
-    """Its namesake in `torch.nn.functional`, computed by `torchnnx.batch_norm`."""
     operands = input, running_mean, running_var, weight, bias
     normalization.by_channel(*operands, "batch_norm", training, momentum, eps)
     return lambda: normalization.batch_norm(
@@ -78,6 +78,7 @@ def _batch_norm(
     )
 
 
+@stands_in
 def _instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -88,7 +89,6 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Ready[Tensor]:
-    """Its namesake in `torch.nn.functional`, computed by `torchnnx.instance_norm`."""
     operands = input, running_mean, running_var, weight, bias
     normalization.by_channel(*operands, "instance_norm", use_input_stats, momentum, eps)
     return lambda: normalization.instance_norm(
@@ -101,25 +101,20 @@ def _instance_norm(
     )
 
 
-def _along_an_axis(name: str) -> Callable[..., Tensor]:
-    def softmax(
-        input: Tensor, dim: Any = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
-    ) -> Ready[Tensor]:
-        """Its namesake in `torch.nn.functional`, computed by that in `torchnnx`."""
-        normalization.by_axis(input, name, dim)
-        if dtype is None:
-            return lambda: normalization.along_axis(name, input, dim, True)
-        if dtype not in FLOATS:
-            raise TypeError(f"{name}: dtype is {dtype}; expected a float type")
-        return lambda: normalization.along_axis(name, input.to(dtype), dim, True).to(dtype)
+def _along_an_axis(
+    name: str,
+    input: Tensor,
+    dim: Any = None,
+    _stacklevel: int = 3,
+    dtype: torch.dtype | None = None,
+) -> Ready[Tensor]:
+    normalization.by_axis(input, name, dim)
+    if dtype is None:
+        return lambda: normalization.along_axis(name, input, dim, True)
+    if dtype not in FLOATS:
+        raise TypeError(f"{name}: dtype is {dtype}; expected a float type")
+    return lambda: normalization.along_axis(name, input.to(dtype), dim, True).to(dtype)
 
-    return stand_in(name, softmax, getattr(F, name))
 
-
-layer_norm = stand_in("layer_norm", _layer_norm, F.layer_norm)
-rms_norm = stand_in("rms_norm", _rms_norm, F.rms_norm)
-group_norm = stand_in("group_norm", _group_norm, F.group_norm)
-batch_norm = stand_in("batch_norm", _batch_norm, F.batch_norm)
-instance_norm = stand_in("instance_norm", _instance_norm, F.instance_norm)
-softmax = typed_as(F.softmax, _along_an_axis("softmax"))
-log_softmax = typed_as(F.log_softmax, _along_an_axis("log_softmax"))
+for _name in ("softmax", "log_softmax"):
+    FUNCTIONS[_name] = stand_in(_name, functools.partial(_along_an_axis, _name))

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, cast, get_args
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,11 +14,13 @@ from torch.overrides import handle_torch_function
 
 from torchnnx._base.dtypes import FLOATS
 from torchnnx._base.internals import PLAIN_TYPES, has_function_handler, is_tracer_s, redefines_ops
-from torchnnx._core.redirection import Declined, Ready, Route, has_redirection, without_redirection
+from torchnnx._base.window import per_axis
+from torchnnx._core.redirection import Declined, Route, has_redirection, without_redirection
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Check = Callable[..., Any]
+
+FUNCTIONS: dict[str, Any] = {}  # the names of `torchnnx.functional`
 
 
 def has_kernels(tensor: Tensor, dtypes: Collection[torch.dtype] = FLOATS) -> bool:
@@ -35,19 +37,17 @@ def _without_kernels(tensor: Tensor, dtypes: Collection[torch.dtype]) -> Decline
     return Declined("a tensor is not dense")
 
 
-def _plain(value: Any) -> Any:
-    """Without the methods that a subclass overrides, which stock's kernels would not call."""
-    is_plain = (
-        not isinstance(value, Tensor) or type(value) in PLAIN_TYPES or is_tracer_s(type(value))
-    )
-    return value if is_plain else Tensor.as_subclass(value, Tensor)
+def _is_subclass(value: Any) -> bool:
+    kind = type(value)
+    return kind not in PLAIN_TYPES and isinstance(value, Tensor) and not is_tracer_s(kind)
 
 
 def _for_subclass(
     route: Route, args: Sequence[Any], kwargs: Mapping[str, Any], algorithm: str
 ) -> Any:
-    """As in stock, the results take the class of the arguments."""
-    given, plain = [*args, *kwargs.values()], [*map(_plain, (*args, *kwargs.values()))]
+    """As in stock, none of its overridden methods runs, and the results take its class."""
+    given = [*args, *kwargs.values()]
+    plain = [Tensor.as_subclass(each, Tensor) if _is_subclass(each) else each for each in given]
     ready = route(plain[: len(args)], dict(zip(kwargs, plain[len(args) :], strict=True)), algorithm)
     kinds = [type(each) for each, own in zip(given, plain, strict=True) if each is not own]
     kinds = [kind for kind in kinds if has_function_handler(kind)]
@@ -55,7 +55,7 @@ def _for_subclass(
 
     def restored(result: Any) -> Any:
         if isinstance(result, tuple):
-            return tuple(map(restored, result))
+            return type(result)([*map(restored, result)])
         result = given[0] if result is plain[0] else result  # changed in place
         is_done = kind is None or result is None or isinstance(result, kind)
         return result if is_done else Tensor.as_subclass(result, cast(Any, kind))
@@ -63,13 +63,13 @@ def _for_subclass(
     return ready if isinstance(ready, Declined) else lambda: restored(ready())
 
 
-def route_through(check: Callable[..., Any], dtypes: Collection[torch.dtype] = FLOATS) -> Route:
+def route_through(check: Check, dtypes: Collection[torch.dtype] = FLOATS) -> Route:
     """`check` takes stock's arguments and only looks at them. It returns the call to make.
 
     So the choice is made before anything runs, and an error in an op reaches the caller. A check
     that has an `algorithm` keyword gets the scope's.
     """
-    takes_algorithm = "algorithm" in (getattr(check, "__kwdefaults__", None) or ())
+    takes_algorithm = "algorithm" in inspect.signature(check).parameters
 
     def route(args: Sequence[Any], kwargs: Mapping[str, Any], algorithm: str = "auto") -> Any:
         has_subclass = False
@@ -77,7 +77,7 @@ def route_through(check: Callable[..., Any], dtypes: Collection[torch.dtype] = F
             if isinstance(value, Tensor):
                 if not has_kernels(value, dtypes):
                     return _without_kernels(value, dtypes)
-                has_subclass |= not (type(value) in PLAIN_TYPES or is_tracer_s(type(value)))
+                has_subclass |= type(value) not in PLAIN_TYPES and _is_subclass(value)
             elif isinstance(value, Proxy):
                 return Declined("torch.fx is tracing")
         if torch.jit.is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export()):
@@ -100,17 +100,12 @@ def _in_stock_terms(error: Exception, name: str) -> Exception:
     return type(error)(f"{name}: " + re.sub(r"\b(x|columns)\b", "input", complaint))
 
 
-def stand_in(
-    name: str,
-    check: Callable[Arguments, Ready[Result]],
-    stock: Callable[..., Any] | None,
-    dtypes: Collection[torch.dtype] = FLOATS,
-) -> Callable[Arguments, Result]:
-    """`torchnnx.functional.<name>`: what `check` makes ready, or else `stock`.
+def stand_in(name: str, check: Check, dtypes: Collection[torch.dtype] = FLOATS) -> Any:
+    """A function that runs what `check` makes ready, or else its namesake in `torch.nn.functional`.
 
     It has its `route`, and `using(algorithm)` gives the same function with another algorithm.
     """
-    route = route_through(check, dtypes)
+    route, stock = route_through(check, dtypes), getattr(torch.nn.functional, name, None)
 
     def using(algorithm: str) -> Any:
         def function(*args: Any, **kwargs: Any) -> Any:
@@ -132,24 +127,46 @@ def stand_in(
 
         # Dynamo counts recompilations per code object, so each function gets its own.
         function.__code__ = function.__code__.replace(co_name=name)
-        return functools.update_wrapper(function, check)
+        return function
 
-    check.__name__, check.__qualname__, check.__module__ = name, name, str(__package__)
-    check.__annotations__["return"] = get_args(check.__annotations__["return"])[-1]
-    public, signature = using("auto"), inspect.signature(check)
-    shown = [each for each in signature.parameters.values() if each.name != "algorithm"]
-    vars(public).update(route=route, using=using, __signature__=signature.replace(parameters=shown))
+    public = using("auto")
+    public.__name__, public.__qualname__, public.__module__ = name, name, __package__
+    public.__doc__ = f"`torch.nn.functional.{name}`, on our ops." if stock else check.__doc__
+    shown = [p for p in inspect.signature(check).parameters.values() if p.name != "algorithm"]
+    vars(public).update(route=route, using=using, __signature__=inspect.Signature(shown))
     return public
 
 
-def typed_as(stock: Function, ours: Any) -> Function:
-    """For a function that a factory made, whose signature type checkers could not see."""
-    return ours
+def stands_in(check: Function) -> Function:
+    """Makes `_name` the check of `torchnnx.functional.name`."""
+    name = check.__name__.removeprefix("_")
+    FUNCTIONS[name] = stand_in(name, check)
+    return check
+
+
+def for_ranks(
+    pattern: str, *, ranks: Sequence[int] = (1, 2, 3), dtypes: Collection[torch.dtype] = FLOATS
+) -> Callable[[Function], Function]:
+    """The same for each number of spatial axes. The check takes the name and that number first."""
+
+    def decorate(check: Function) -> Function:
+        for rank in ranks:
+            name = pattern.format(rank)
+            FUNCTIONS[name] = stand_in(name, functools.partial(check, name, rank), dtypes)
+        return check
+
+    return decorate
 
 
 def per_axis_or_one(value: Any) -> Any:
     """Stock reads a sequence of one element as that element on every axis."""
     return value[0] if isinstance(value, (tuple, list)) and len(value) == 1 else value
+
+
+def sizes(function: str, name: str, value: Any, rank: int) -> tuple[int, ...]:
+    """As a tuple, whose length tells the top-level functions the number of spatial axes."""
+    value = per_axis_or_one(value)
+    return (value,) * rank if type(value) is int else per_axis(function, name, value, rank)
 
 
 def check_rank(function: str, name: str, tensor: Any, *ranks: int) -> None:

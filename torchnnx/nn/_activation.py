@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from torchnnx._base.activation_table import PUBLIC_ROWS, Row
 from torchnnx._ops.activation.spec import FUSIBLE_MODULES
-from torchnnx.functional._activation import FUNCTIONS, options, signature
+from torchnnx.functional._activation import options, signature
+from torchnnx.functional._stand_in import FUNCTIONS
 from torchnnx.nn._drop_in import MODULES as DROP_INS
 
 
