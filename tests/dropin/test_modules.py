@@ -264,7 +264,7 @@ def test_multihead_attention(options, need_weights):
 
     with RecordedOps() as recorded:
         assert_close(run(ours), run(stock))
-    assert ("torchnnx::normalize" if need_weights else "torchnnx::attend") in recorded.names
+    assert f"torchnnx::{'softmax_sparing_input' if need_weights else 'attend'}" in recorded.names
     assert type(ours) is nn.MultiheadAttention
 
 
