@@ -37,6 +37,11 @@ def test_matches_stock_to_order_two_at_kinks_too(form, isa):
 def test_half_types_compute_in_float32_and_round_once(form, dtype, isa):
     x = random(67, dtype=dtype) * 3
     wide = nested_derivatives(form.ours, x.float(), 2)
+    if form.name in ("tanh", "sigmoid"):  # order 2 is two kernels, and y's gradient lies between
+        y = form.ours(point := x.float().requires_grad_())
+        (slope,) = torch.autograd.grad(y.sum(), point, create_graph=True)
+        (by_y,) = torch.autograd.grad(slope.sum(), y)
+        (wide[2],) = torch.autograd.grad(y, point, by_y.to(dtype).float())
     for actual, expected in zip(nested_derivatives(form.ours, x, 2), wide, strict=True):
         assert_same_bits(actual, expected.to(dtype))
 

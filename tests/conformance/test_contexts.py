@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.helpers import DEVICE
-from support.op_cases import assert_agrees, every_case, leaves, pattern, scalar
+from support.op_cases import assert_agrees, every_case, in_reverse_mode, leaves, pattern, scalar
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
@@ -120,6 +120,7 @@ def test_the_result_can_be_changed_in_place_where_stock_s_can(case):
         inputs = case.inputs(requires_grad=True)
         return torch.autograd.grad(f(*inputs).mul_(3).cos().sum(), inputs)
 
+    case = in_reverse_mode(case)
     if len(case.shapes) in case.free_to_change((True,) * len(case.shapes)):
         torch.testing.assert_close(gradients(case.ours), gradients(case.stock))
     else:  # a change is noticed, or else harmless: the test above

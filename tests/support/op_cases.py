@@ -317,6 +317,7 @@ add_formula("batch_norm-eval", by_running_statistics, ROWS, (4,), (4,))
 add_formula("instance_norm", lambda f, x, b: f(x, bias=b, eps=0.5), LINE, (4,))
 add_formula("softmax", lambda f, x: f(x), ROWS)
 add_formula("log_softmax", lambda f, x: f(x, 1), ROWS)
+add("softmax-functional", lambda x: NF.softmax(x, 0), lambda x: formulas.softmax(x, 0), ROWS)
 add_formula("attention", lambda f, q, k, v: f(q / 2, k, v), HEADS, HEADS, HEADS)
 add_formula("attention-masked", masked_attention, HEADS, SHARED_HEADS, (4,))
 add_form("interpolate", nx.interpolate, F.interpolate, IMAGE, scale_factor=2, mode="bicubic")
@@ -325,6 +326,16 @@ add_form("pad-reflect", nx.pad, F.pad, IMAGE, pad=(2, 1, 0, 3), mode="reflect")
 add_form("adaptive_meanpool", nx.adaptive_meanpool, F.adaptive_avg_pool1d, LINE, output_size=3)
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def in_reverse_mode(case):
+    """The softmaxes have formulas only for want of stock's forward mode. Those have other edges."""
+    own = {
+        "softmax": lambda x: x.softmax(-1),
+        "softmax-functional": lambda x: x.softmax(0),
+        "log_softmax": lambda x: x.log_softmax(1),
+    }
+    return dataclasses.replace(case, stock=own.get(case.name, case.stock))
 
 
 def pattern(like, phase=0):

@@ -15,12 +15,10 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import torchnnx
 from support.helpers import DEVICE
-from support.op_cases import CASES, pattern
+from support.op_cases import CASES, in_reverse_mode, pattern
 from support.stock_calls import CALLS, FORMULAS
 
-# Elsewhere these have formulas, for want of stock's forward mode. A formula has other edges.
-SOFTMAXES = {"softmax": lambda x: x.softmax(-1), "log_softmax": lambda x: x.log_softmax(1)}
-TOP_LEVEL = [replace(case, stock=SOFTMAXES.get(case.name, case.stock)) for case in CASES]
+TOP_LEVEL = [*map(in_reverse_mode, CASES)]
 # Both sides are written in stock's words, and `compare` runs ours under `accelerated()`.
 SPELLED = [
     replace(call, ours=call.stock, stock=FORMULAS.get(call.name, call.stock)) for call in CALLS
