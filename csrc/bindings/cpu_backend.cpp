@@ -6,6 +6,7 @@
 #include "bindings/backend.h"
 #include "bindings/gate.h"
 #include "bindings/plan.h"
+#include "bindings/resampling.h"
 #include "bindings/signature.h"
 #include "cpu/caches.h"
 #include "cpu/dispatch.h"
@@ -50,6 +51,7 @@ void bind(py::module_& module) {
   bind_runner(module.def_submodule("runner"));
   module.def("make_gate", make_gate);
   module.def("signature", signature);
+  module.def("resampling_taps", resampling_taps);
   module.def("threading", cpu::threading_name);
   module.def("has_matrix_units", cpu::has_matrix_units);
   module.def("saved_products", [] { return saved_products; });

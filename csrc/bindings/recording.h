@@ -48,13 +48,12 @@ struct Pointers {
   void in(Operand& x) { of(x.data); }
   void in(Matrices& x) { of(x.data); }
   void in(JetArray& x) { of(x.data); }
-  void in(AxisMap& x) { of(x.starts, x.sources, x.weights); }
   void in(Convolution& x) { of(x.epilogue.parameter, x.epilogue.pre_activation); }
   void in(Pointwise& x) { of(x.x, x.bias, x.parameter, x.multipliers, x.result); }
   void in(ChannelSum& x) { of(x.x, x.result); }
   void in(SlopesAndSum& x) { of(x.sum, x.z, x.cotangent, x.slopes); }
   void in(SignedScale& x) { of(x.values, x.signs, x.result); }
-  void in(Resampling& x) { of(x.axis, x.x, x.result); }
+  void in(Resampling& x) { of(x.x, x.result); }
   void in(JetOperands& x) { of(x.operands, x.results); }
   void in(Attention& x) { of(x.point, x.direction, x.cotangent, x.seeds, x.result, x.gradient); }
   void in(Normalization& x) {

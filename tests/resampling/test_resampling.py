@@ -73,21 +73,115 @@ def test_the_gradient_is_the_transpose_where_stock_s_is_not():
     assert y.tolist() == [[[3, 3]]] and torch.autograd.grad(y.sum(), x)[0].tolist() == [[[2, 0]]]
 
 
+@pytest.mark.parametrize(("rank", "options"), MODES, ids=str)
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float64, 1e-11), (torch.float32, 2e-5)])
+def test_long_lines(rank, options, dtype, atol, isa):
+    """They are cut into pieces, and few of them take another path than many."""
+    sizes = [(20_000, 7_000), (7_000, 20_000), (130, 259), (259, 3), (3, 700), (2, 5_000)]
+    for (inputs, outputs), channels in itertools.product(sizes, (1, 25)):
+        if channels * max(inputs, outputs) > 200_000 or (inputs > 999 and dtype == torch.float64):
+            continue  # large, or so far along that stock's float64 picks its inputs in float32
+        x, size = random(1, channels, *(2, 3, inputs)[-rank:], dtype=dtype), (3, 2, outputs)[-rank:]
+        ours, stock = (lambda x, s=s, n=size: s.interpolate(x, n, **options) for s in (nx, F))
+        assert_as_stock(ours, stock, x, atol)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear", "area"])
+@pytest.mark.parametrize("sizes", [(50_000, 18_001), (18_001, 50_000), (50_000, 37), (70, 50_000)])
+def test_a_line_alone_is_resampled_as_beside_others(mode, sizes, isa):
+    """As the first column of an image, a line takes the general path."""
+    line, cotangent = random(1, 2, sizes[0], requires_grad=True), random(1, 2, sizes[1])
+    alone = nx.interpolate(line, sizes[1], mode=mode)
+    image = line[..., None].expand(-1, -1, -1, 2)
+    beside = nx.interpolate(image, (sizes[1], 2), mode=mode.replace("lin", "bilin"))[..., 0]
+    assert_close(alone, beside, rtol=0, atol=1e-12)
+    assert_close(*[torch.autograd.grad(y, line, cotangent) for y in (alone, beside)])
+
+
+def test_far_along_a_float64_line_positions_are_exact():
+    """Stock rounds them to float32 before it picks the inputs, and is off by up to 0.004 here."""
+    y = nx.interpolate(torch.arange(100_000.0).double()[None, None], 137_003, None, "linear", True)
+    assert_close(y[0, 0], torch.linspace(0, 99_999, 137_003, dtype=y.dtype), rtol=0, atol=1e-9)
+
+
+def test_nearest_where_stock_s_kernels_disagree():
+    row = torch.tensor([[[[1.0, 2.0]]]])
+    assert nx.nn.Upsample(scale_factor=1.25)(row).tolist() == [[[[1, 2]]]]
+    if row.is_cpu:
+        assert nx.interpolate(row[0], 41, mode="nearest-exact")[0, 0, 20] == 2
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "channels_last with gaps"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nearest_picks_stock_s_inputs(mode, rank, layout, dtype):
+    resizes = [{"size": (2, 2, size)[-rank:]} for size in (6, 41, 47, 82, 126, 127, 166)]
+    resizes += [{"scale_factor": (1, 1, f)[-rank:]} for f in (0.7, 1.005, 1.25, 1.7, 2.005, 2.1)]
+    for size, channels in itertools.product((2, 10, 14, 26, 140), (3, 4)):
+        x = random(
+            1,
+            channels + ("gaps" in layout),
+            *(2, 2, size)[-rank:],
+            dtype=dtype,
+            layout=layout.split()[0],
+        )
+        x = x[:, :channels].requires_grad_()
+        for resize in resizes:
+            y = nx.interpolate(x, **resize, mode=mode)
+            assert torch.equal(y, F.interpolate(x, **resize, mode=mode))
+            if dtype == torch.float64:
+                (copies,) = torch.autograd.grad(y.sum(), x)
+                assert_close((copies * x).sum(), y.sum())
+
+
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
 def test_every_padding_of_a_short_axis(mode):
     """Stock is the judge of what may be refused, too."""
     for size, low, high in itertools.product([1, 2, 5, 12], range(-4, 6), range(-4, 6)):
-        x = random(2, 3, size)
-        if mode == "circular" and max(low, high, 1) > size + min(low, 0) + min(high, 0):
-            continue  # it would wrap around more than cropping leaves, and stock does not check
-        try:
-            F.pad(x, (low, high), mode)
-        except RuntimeError:
-            with pytest.raises(ValueError, match=r"^pad: "):
-                nx.pad(x, (low, high), mode)
+        x, kept = random(2, 3, size), size + min(low, 0) + min(high, 0)
+        ours, stock = (lambda x, s=s, p=(low, high): s.pad(x, p, mode) for s in (nx, F))
+        if mode == "circular" and kept < max(low, high) <= size and size + low + high > 0:
+            # Stock's copies overlap here, and some read memory that was never set.
+            first, places = max(-low, 0), torch.arange(size + low + high) - max(low, 0)
+            if kept > 0:
+                assert_as_stock(ours, lambda x, at=first + places % kept: x[..., at], x)
+                continue
         else:
-            ours, stock = (lambda x, s=s, p=(low, high): s.pad(x, p, mode) for s in (nx, F))
-            assert_as_stock(ours, stock, x)
+            try:
+                stock(x)
+            except RuntimeError:
+                pass
+            else:
+                assert_as_stock(ours, stock, x)
+                continue
+        with pytest.raises(ValueError, match=r"^pad: "):
+            ours(x)
+
+
+def test_a_circular_padding_may_wrap_more_than_its_cropping_leaves():
+    x = torch.arange(8.0).view(1, 2, 4)
+    assert nx.pad(x, (-2, 3), "circular").tolist() == [[[2, 3, 2, 3, 2], [6, 7, 6, 7, 6]]]
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize(
+    ("shape", "amounts"),
+    [
+        ((1, 5000, 2), (1, 1)),
+        ((1, 2, 5000, 2), (1, 1, 1, 1)),
+        ((1, 2, 5000, 2), (0, 0, 1, 1)),
+        ((3, 700, 3, 2), (1, 0, 2, 1)),
+        ((2, 90, 3, 2, 3), (2, 1, 0, 1, 1, 2)),
+        ((1, 2, 3, 900, 5), (2, -1, -1, 70, 1, 2)),
+        ((1, 2, 20_000), (9000, 300)),
+    ],
+    ids=str,
+)
+def test_padding_of_many_short_lines_or_of_long_ones(mode, shape, amounts, isa):
+    value = 1.5 if mode == "constant" else None
+    ours, stock = (lambda x, s=s: s.pad(x, amounts, mode, value) for s in (nx, F))
+    assert_as_stock(ours, stock, random(*shape))
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
@@ -144,6 +238,8 @@ def test_adaptive_meanpool(rank, size, layout, isa):
 
 OPS = {
     "bicubic": lambda x: nx.interpolate(x, scale_factor=1.6, mode="bicubic"),
+    "nearest": lambda x: nx.interpolate(x, scale_factor=1.7),
+    "bilinear": lambda x: nx.interpolate(x, scale_factor=0.7, mode="bilinear"),
     "antialias": lambda x: nx.interpolate(x, 3, mode="bilinear", antialias=True),
     "constant": lambda x: nx.pad(x, (1, 2, -1, 1), value=2),
     "reflect": lambda x: nx.pad(x, (1, 2, 3, 1), "reflect"),

@@ -135,7 +135,11 @@ class Kernels(Protocol):
         self,
         result: Tensor,
         x: Tensor,
-        maps: Sequence[tuple[Tensor, Tensor, Tensor, int, int, int]],
+        mode: str,
+        lows: Sequence[int],
+        factors: Sequence[float],
+        align_corners: bool,
+        transposed: bool,
         first_axis: int,
         fill: float,
         /,
@@ -194,6 +198,17 @@ class CpuKernels(Kernels, Protocol):
     def signed_scale(
         self, result: Tensor, signs: Tensor, values: Tensor, slope: float, records: bool, /
     ) -> None: ...
+    def resampling_taps(
+        self,
+        mode: str,
+        inputs: int,
+        outputs: int,
+        low: int,
+        factor: float,
+        aligns: bool,
+        double: bool,
+        /,
+    ) -> tuple[bytearray, bytearray, bytearray]: ...
     def has_matrix_units(self) -> bool: ...
     def saved_products(self) -> float: ...
     def multiply_in_registers(self, like: Tensor, products: int, /) -> None: ...

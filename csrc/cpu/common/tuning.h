@@ -190,8 +190,11 @@ namespace resampling {
 constexpr int64_t kChain = 64;           // Order: taps that are added one after another
 constexpr int64_t kLineElements = 4096;  // of the part of a line that is held at once
 constexpr int64_t kLeastOutputs = 16;    // to such a part
-// Copied outputs to each listed one, from which lines stay apart.
-constexpr int64_t kMostlyPlain = 3;
+// Order: the shortest line that is resampled along itself, the lines to a sample from which it is
+// not, and the most outputs to an input that its transpose adds one after another.
+constexpr int64_t kLongLine = 128, kManyLines = 24, kMostScattered = 1024;
+constexpr int64_t kLinesToAPiece = 16;  // that make computing its taps cheap
+constexpr int64_t kFewestPlanes = 8;    // that are padded together
 constexpr int64_t kTaskElements = 16384;
 }  // namespace resampling
 

@@ -3,9 +3,8 @@
 
 #include <algorithm>
 
-#include "core/resampling.h"
-#include "cpu/common/blocks.h"
 #include "cpu/common/tuning.h"
+#include "cpu/resampling/axis_map.h"
 #include "cpu/simd.h"
 
 namespace torchnnx::TORCHNNX_ISA::resampling {
@@ -16,11 +15,31 @@ struct Taps {
   const A* weights;
   int64_t count;
 
-  static Taps listed(const AxisMap& map, int64_t output) {
+  // `source` is room for that of a plain output.
+  static TORCHNNX_INLINE Taps of(const AxisMap<A>& map, int64_t output, int64_t& source) {
+    static constexpr A kOne = 1;
+    if (map.is_plain(output)) return source = map.source_of_plain(output), Taps{&source, &kOne, 1};
+    if (!map.starts) return {nullptr, nullptr, 0};
     const int64_t* const start = map.starts + map.row_of(output);
-    return {map.sources + *start, static_cast<const A*>(map.weights) + *start, start[1] - *start};
+    return {map.sources + *start, map.weights + *start, start[1] - *start};
   }
+
+  TORCHNNX_INLINE bool is_copy() const { return count == 1 && *weights == 1; }
 };
+
+template <class To, class From>
+TORCHNNX_INLINE To converted(From value) {
+  if constexpr (std::is_same_v<To, From>) return value;
+  return To(static_cast<Accumulator<From>>(value));
+}
+
+template <class To, class A>
+TORCHNNX_INLINE void fill_run(To* to, int64_t run, A value) {
+  constexpr int64_t L = kLanes<A>;
+  if (run < L) return void(std::fill_n(to, run, To(value)));
+  for (int64_t at = 0; at < run - L; at += L) store(to + at, splat<Vec<A>>(value));
+  store(to + run - L, splat<Vec<A>>(value));
+}
 
 // N vectors of a run, or one element if N is 0. A source is at from + (source - origin) * step.
 template <int N, class To, class From, class A>
@@ -57,7 +76,7 @@ template <class To, class From, class A>
 TORCHNNX_INLINE void combine(To* to, const From* from, int64_t origin, int64_t step, Taps<A> taps,
                              int64_t run, A fill) {
   constexpr int64_t L = kLanes<A>;
-  if (taps.count == 0) return void(std::fill_n(to, run, To(fill)));
+  if (taps.count == 0) return fill_run(to, run, fill);
   if (run < L) {
     for (int64_t at = 0; at < run; ++at) combine_block<0>(to + at, from + at, origin, step, taps);
     return;
@@ -75,7 +94,7 @@ TORCHNNX_INLINE void copy_run(To* to, const From* from, int64_t run) {
   using A = Accumulator<From>;
   constexpr int64_t L = kLanes<A>;
   if (run < L) {
-    for (int64_t at = 0; at < run; ++at) to[at] = To(static_cast<A>(from[at]));
+    for (int64_t at = 0; at < run; ++at) to[at] = converted<To>(from[at]);
     return;
   }
   for (int64_t at = 0; at < run - L; at += L) store(to + at, load(from + at));
@@ -113,24 +132,18 @@ void combine_blocks(To* to, const From* from, const int64_t* starts, const int64
   }
 }
 
-// Some outputs of an axis whose positions are runs. `from` begins at the position `origin`.
+// Some outputs of an axis that has none plain, and whose positions are runs. `from` begins at the
+// position `origin`.
 template <class To, class From, class A>
-void apply_map(To* to, const From* from, int64_t origin, const AxisMap& map, Range outputs,
-               int64_t run, A fill) {
-  const int64_t end = outputs.first + outputs.count;
-  for (int64_t output = outputs.first, count; output < end; output += count, to += count * run) {
-    if (map.is_plain(output)) {
-      count = std::min(end, map.first_plain + map.plain) - output;
-      copy_run(to, from + (map.source_of_plain(output) - origin) * run, count * run);
-    } else if (run % (4 * kLanes<A>) == 0) {
-      count = (output < map.first_plain ? std::min(end, map.first_plain) : end) - output;
-      combine_blocks<4>(to, from - origin * run, map.starts + map.row_of(output), map.sources,
-                        static_cast<const A*>(map.weights), count, run, fill);
-    } else {
-      count = 1;
-      combine(to, from, origin, run, Taps<A>::listed(map, output), run, fill);
-    }
-  }
+void apply_map(To* to, const From* from, int64_t origin, const AxisMap<A>& map, Range outputs,
+               int64_t run) {
+  const int64_t* start = map.starts + outputs.first;
+  if (run % (4 * kLanes<A>) == 0)
+    return combine_blocks<4>(to, from - origin * run, start, map.sources, map.weights,
+                             outputs.count, run, A{});
+  for (int64_t i = 0; i < outputs.count; ++i, ++start, to += run)
+    combine(to, from, origin, run,
+            Taps<A>{map.sources + *start, map.weights + *start, start[1] - *start}, run, A{});
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::resampling

@@ -74,10 +74,10 @@ def _normalization(kernels: Kernels, make: Make) -> Iterator[Tensor]:
 
 
 def _resampling(kernels: Kernels, make: Make) -> Iterator[Tensor]:
-    x = make(2, 5, 8)
-    sources, starts = (make(8) + 2).long(), torch.arange(0, 10, 2, device=x.device)
-    kernels.resample(y := make(2, 7, 8), x, [(starts, sources, make(8).float(), 2, 3, 1)], 1, 0.0)
-    yield y
+    x, y, dx = make(2, 5, 8), make(2, 10, 8), make(2, 5, 8)
+    kernels.resample(y, x, "linear", [0], [0.0], False, False, 1, 0.0)
+    kernels.resample(dx, y, "reflect", [2], [0.0], False, True, 1, 0.0)
+    yield from (y, dx)
 
 
 def _pooling(kernels: Kernels, make: Make) -> Iterator[Tensor]:

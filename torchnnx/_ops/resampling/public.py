@@ -21,8 +21,7 @@ from torchnnx._base.layout import as_channels_last, prefers_channels_last
 from torchnnx._base.results import reshaped
 from torchnnx._core.remembered import remembered
 from torchnnx._ops.pooling.public import meanpool
-from torchnnx._ops.resampling.resample import Plan, resample
-from torchnnx._ops.resampling.taps import PADDINGS
+from torchnnx._ops.resampling.resample import IN_FLOAT32, NEAREST, PADDINGS, Plan, resample
 
 _MOST_AXES = 3  # in one call of the op
 
@@ -50,6 +49,11 @@ def _per_axis(function: str, name: str, value: Any, rank: int) -> list[Any]:
 
 def _scaled(size: int, factor: float) -> int:
     return size * int(factor) if factor == int(factor) else torch.sym_int(size * factor)
+
+
+def _has_no_gaps(x: Tensor) -> bool:
+    last = sum([(size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)])
+    return last + 1 == x.numel()
 
 
 def _interpolation_mode(mode: Any, rank: int, align_corners: Any, antialias: Any) -> str:
@@ -100,7 +104,10 @@ def interpolation_plan(
             "expected all to be positive"
         )
     lists = inputs, tuple(outputs), (0,) * rank, tuple(factors)
-    return Plan(name, *lists, aligns, 0.0, False, prefers_channels_last(x))
+    channels_last = prefers_channels_last(x)
+    if name in NEAREST and channels_last and x.shape[1] > 3 and _has_no_gaps(x):
+        name = IN_FLOAT32 + name  # as in stock's kernel for such a tensor
+    return Plan(name, *lists, aligns, 0.0, False, channels_last)
 
 
 def interpolate(
@@ -124,19 +131,18 @@ def interpolate(
 
 
 def _check_padded_axis(mode: str, size: int, low: int, high: int) -> None:
-    most = {"reflect": size - 1, "circular": size + min(low, 0) + min(high, 0)}.get(mode)
+    kept, padded = size + min(low, 0) + min(high, 0), size + low + high
+    most = {"reflect": size - 1, "circular": size}.get(mode)
     if mode == "constant":
-        if size + min(low, 0) + min(high, 0) < 0:
-            raise ValueError(f"pad: ({low}, {high}) crops more than an axis of size {size} has")
-    elif size == 0 or size + low + high < (0 if mode == "circular" else 1):
-        raise ValueError(
-            f"pad: ({low}, {high}) on an axis of size {size}; mode {mode!r} expects both that axis "
-            "and the result's to have elements"
-        )
-    elif most is not None and (low > most or high > most):
-        raise ValueError(
-            f"pad: ({low}, {high}) on an axis of size {size}; mode {mode!r} expects at most {most}"
-        )
+        fault = "crops more than it has" if kept < 0 else ""
+    elif mode == "circular":
+        fault = "leaves nothing to wrap around" if kept <= 0 and padded != 0 else ""
+    else:
+        fault = "expects both it and the result to have elements" if size == 0 or padded < 1 else ""
+    if not fault and most is not None and (low > most or high > most):
+        fault = f"expects at most {most}"
+    if fault:
+        raise ValueError(f"pad: ({low}, {high}) on an axis of size {size}; mode {mode!r} {fault}")
 
 
 @remembered(tensors=1)

@@ -11,21 +11,22 @@ from torchnnx._core.declare import declare
 from torchnnx._core.schema import Size
 from torchnnx._core.zeros import Anchored
 from torchnnx._kernels.backend import backend_for
-from torchnnx._ops.resampling.maps import map_of
-from torchnnx._ops.resampling.taps import Line
 
+PADDINGS = ("constant", "reflect", "replicate", "circular")
+NEAREST = ("nearest", "nearest-exact")
+IN_FLOAT32 = "float32 "  # before one of those: positions are float32 whatever the dtype
 # In these, stock's gradient depends on the input, with a zero derivative.
 _ANCHORED = ("reflect", "replicate", "mean")
 
 
 class Plan(NamedTuple):
-    """The lists have an entry for each of up to three last axes, as in a `Line`."""
+    """The lists have an entry for each of up to three last axes."""
 
     mode: str
     inputs: Sequence[Size]
     outputs: Sequence[Size]
-    lows: Sequence[Size]
-    factors: Sequence[float]
+    lows: Sequence[Size]  # the padding before the inputs
+    factors: Sequence[float]  # the scale factors, or 0 to take one from the sizes
     align_corners: bool
     value: float  # of constant padding
     transposed: bool
@@ -34,6 +35,20 @@ class Plan(NamedTuple):
     def linear_part(self, transposed: bool) -> "Plan":
         lists = self.inputs, self.outputs, self.lows, self.factors
         return Plan(self.mode, *lists, self.align_corners, 0.0, transposed, self.channels_last)
+
+
+def _as_stock_picks(plan: Plan, x: Tensor) -> tuple[str, Sequence[float]]:
+    """The mode and factors that pick the inputs of stock's `nearest`, whose kernels disagree.
+
+    This asks about sizes, so it is no part of the plan, whose sizes may be symbolic.
+    """
+    mode, is_image = plan.mode, len(plan.inputs) == 2
+    if mode in NEAREST and (not x.is_cpu or (is_image and sum(plan.outputs) <= 128)):
+        mode = IN_FLOAT32 + mode
+    # That kernel ignores the factor of an axis that grows so many times.
+    exact = (1, 2) * (mode == IN_FLOAT32 + "nearest") if x.is_cpu else (1,) * is_image
+    axes = zip(plan.inputs, plan.outputs, plan.factors, strict=True)
+    return mode, [0.0 if after / before in exact else factor for before, after, factor in axes]
 
 
 class Resample(Anchored, name="resample"):
@@ -54,13 +69,13 @@ class Resample(Anchored, name="resample"):
         if x.numel() == 0 or result.numel() == 0:
             result.fill_(plan.value)
             return
-        maps = [
-            map_of(Line(plan.mode, *axis, plan.align_corners), plan.transposed, x)
-            for axis in zip(plan.inputs, plan.outputs, plan.lows, plan.factors, strict=True)
-        ]
+        mode, factors = (
+            _as_stock_picks(plan, x) if "nearest" in plan.mode else (plan.mode, plan.factors)
+        )
+        options = mode, plan.lows, factors, plan.align_corners, plan.transposed
         if plan.channels_last:
             x, result, first = x.movedim(1, -1), result.movedim(1, -1), first - 1
-        backend_for(x).resample(result, x.contiguous(), maps, first, plan.value)
+        backend_for(x).resample(result, x.contiguous(), *options, first, plan.value)
 
     def saved(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
         is_first = self.anchor is None and self.plan.mode in _ANCHORED

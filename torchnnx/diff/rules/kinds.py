@@ -23,8 +23,7 @@ from torchnnx._ops.jet.elementwise import JetFunction, JetProduct, activated, je
 from torchnnx._ops.jet.plan import nested_plan
 from torchnnx._ops.pooling.maximum import MaxPool, MaxPoolGather
 from torchnnx._ops.pooling.mean import MeanPool, MeanPoolWithAnchor
-from torchnnx._ops.resampling.resample import Resample, resample
-from torchnnx._ops.resampling.taps import PADDINGS
+from torchnnx._ops.resampling.resample import PADDINGS, Resample, resample
 from torchnnx.diff.jet import Jet, channels_of, fixed, leader, product_rule, require
 from torchnnx.diff.rules.activations import activate, add_along
 from torchnnx.diff.rules.products import linear, transposed
