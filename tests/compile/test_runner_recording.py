@@ -44,7 +44,7 @@ def test_every_op_to_second_order_at_other_addresses(case, layout, through_pytho
     inputs = [[laid_out(x, layout) for x in case.inputs(seed=seed)] for seed in (1, 2)]
     results = [program(args) for args in inputs]
     torch.testing.assert_close(results, [step(*args) for args in inputs])
-    assert through_python <= {torch.ops.torchnnx.resample.default} or "vendor" in case.name
+    assert not through_python or "vendor" in case.name
 
 
 def test_an_op_that_needs_torch_runs_through_python(through_python):

@@ -154,6 +154,8 @@ _private = _needed_for("compiled steps")
 OpOverload = _private("_ops.OpOverload")
 DispatchMode = _private("utils._python_dispatch:TorchDispatchMode")
 without_function_modes = _private("_C.DisableTorchFunction")
+push_dispatch_mode = _private("_C._push_on_torch_dispatch_stack")
+pop_dispatch_mode = _private("_C._pop_torch_dispatch_stack")
 schema_of = operator.attrgetter("_schema")
 GROUPS["compiled steps"].append(_PRINTER := "utils._sympy.printers:PythonPrinter")
 

@@ -1,6 +1,7 @@
 """Writes a graph's nodes as the lines of a Python function that calls torch."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from torchnnx._compile.extents import is_symbolic
 from torchnnx._compile.graph import Binding, Graph, Layout, Node, Value, View, values_in
 from torchnnx._compile.schemas import declaration_of, is_op, signature_of
 
+_functions = itertools.count()
 _printed = functools.lru_cache(maxsize=4096)(internals.size_as_text)
 
 
@@ -125,7 +127,9 @@ class Function(Source):
     def finish(self, outputs: Sequence[str]) -> Callable[..., list[Any]]:
         lines = [self.header, *self.lines, f"return [{', '.join(outputs)}]"]
         scope: dict[str, Any] = {}  # apart from the namespace, with which it would form a cycle
-        exec(compile("\n    ".join(lines), "<torchnnx.compile>", "exec"), self.namespace, scope)
+        # Dynamo would take the sizes of two functions at one place for sizes that vary.
+        place = f"{__file__}, function {next(_functions)}"
+        exec(compile("\n    ".join(lines), place, "exec"), self.namespace, scope)
         return scope["step"]
 
 

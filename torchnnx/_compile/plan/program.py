@@ -27,12 +27,13 @@ class Arena:
     """The memory of one call at a time."""
 
     def __init__(self) -> None:
-        self._memory, self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu"), 0
+        self._memory: Tensor | None = None
+        self._bytes = -1
 
-    def __call__(self, needed: int) -> Tensor:
+    def __call__(self, needed: int) -> Tensor | None:
         if needed > self._bytes:
-            size = needed + needed // 8 * bool(self._bytes)  # having grown once, it will again
-            self.__init__()  # type: ignore[misc]  # the old memory goes first
+            size = needed + needed // 8 * (self._bytes > 0)  # having grown once, it will again
+            self._memory, self._bytes = None, -1  # the old memory goes first
             self._memory, self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu"), size
         return self._memory
 

@@ -147,8 +147,11 @@ def _record(op: Any, args: Sequence[Any], layouts: Sequence[Layout], take: Any) 
         return tensor
 
     args = _with_tensors(args, operand)
-    with recorder:
+    internals.push_dispatch_mode(recorder)  # `with` sets globals of torch's, which threads share
+    try:
         results = _results(op, args)
+    finally:
+        internals.pop_dispatch_mode(None)
     recorder.keep_kernel_calls()
     for tensor, layout in zip(results, layouts, strict=True):
         given.append(recorder.result_value(tensor, layout, given))
