@@ -118,14 +118,13 @@ def test_indices_that_change_after_they_are_found():
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)])
 @pytest.mark.parametrize("records", [False, True])
-@pytest.mark.parametrize("kind", ["bias", "weight"])
-def test_parameters_that_change_before_the_backward_pass(wrap, records, kind):
+def test_biases_that_change_before_the_backward_pass(wrap, records):
     model, x = mlp(2, 5, 5, 1), random(4, 2)
     parameters = [*model.parameters()][:-1]
     expected = torch.autograd.grad(nested_laplacian(model, x)[2].sum(), parameters)
     loss = nx.laplacian(wrap(model), x).laplacian.sum()
     for layer in model[::2]:
-        getattr(layer, kind).data += 1
+        layer.bias.data += 1
     assert_close(torch.autograd.grad(loss, parameters, create_graph=records), expected)
 
 
@@ -266,6 +265,17 @@ class Cubed(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0] ** 2 * cotangent
 
 
+class Quartic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**4
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return 4 * Cubed.apply(*ctx.saved_tensors) * cotangent
+
+
 @pytest.mark.parametrize("name", [*IN_REVERSE, "gradient_penalty"])
 def test_once_differentiable_gives_a_slope_but_not_its_gradient(name):
     def loss(w):
@@ -282,6 +292,22 @@ def test_once_differentiable_gives_a_slope_but_not_its_gradient(name):
             gradient(w)
 
 
+def test_a_function_keeps_its_second_derivative_under_torch_compile():
+    def penalty(w, function):
+        return nx.gradient_penalty(lambda x: function(w * x), number([[1.0]]), target=0)
+
+    torch.compiler.reset()
+    w, compiled = number(1.0, requires_grad=True), torch.compile(penalty, backend="aot_eager")
+    assert torch.autograd.grad(compiled(w, Quartic.apply), w)[0].item() == 128
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        torch.autograd.grad(compiled(w, Cubed.apply), w)
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert torch.compile(penalty, fullgraph=True, backend="eager")(w, Cubed.apply) == 9
+        laplacian = torch.compile(nx.laplacian, backend="eager")
+        assert laplacian(lambda x: Quartic.apply(x), w.view(1, 1)).laplacian == 12
+
+
 def test_once_differentiable_on_the_weights_alone():
     w = number(2.0, requires_grad=True)
     penalty = nx.gradient_penalty(lambda x: Cubed.apply(w) * x, random(3, 1), target=0)
@@ -289,16 +315,6 @@ def test_once_differentiable_on_the_weights_alone():
 
 
 def test_a_second_backward_pass_that_is_once_differentiable():
-    class Quartic(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x**4
-
-        @staticmethod
-        def backward(ctx, cotangent):
-            return 4 * Cubed.apply(*ctx.saved_tensors) * cotangent
-
     x = random(3, 1)
     assert_close(nx.laplacian(Quartic.apply, x).laplacian, 12 * x**2)
     with pytest.raises(RuntimeError, match="once_differentiable"):

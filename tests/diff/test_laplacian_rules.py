@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import random
-from support.laplacian_reference import check_laplacian, mlp
+from support.laplacian_reference import check_laplacian, mlp, nested_laplacian
 from support.taylor_reference import check_partials
 from torch import nn
 
@@ -189,6 +189,18 @@ def test_expression(text):
 def test_expression_to_order_4(text):
     w, terms = random(3, 3, requires_grad=True), [(0, 2, 2), {(0, 0, 1, 1): 1, (1, 2): -2, (0,): 1}]
     assert check_partials(expression(text, w), random(2, 3), [w], *terms, tolerance=1e-8) == []
+
+
+# Norm pooling is left to its own derivatives, which only the PDE functions apply.
+@pytest.mark.parametrize("text", [text for text in EXPRESSIONS if "lpnormpool" not in text])
+def test_a_jet_of_the_value_alone_follows_the_rows(text, monkeypatch):
+    monkeypatch.setattr(torchnnx.diff.batched, "_FEW_CHANNELS", 0)
+    monkeypatch.delattr(torchnnx.diff.rows, "checked_rows")
+    f, x = expression(text, random(3, 3)), random(4, 3)
+    torch.manual_seed(1)
+    actual = torchnnx.batched_jacobian(f, x)
+    torch.manual_seed(1)
+    torch.testing.assert_close(actual, nested_laplacian(f, x)[1])
 
 
 @pytest.mark.parametrize("name", POINTWISE)

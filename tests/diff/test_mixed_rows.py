@@ -226,6 +226,16 @@ def test_a_compiled_graph_checks_each_call():
         call()
 
 
+def test_a_compiled_stack_needs_no_check():
+    model, x, codes = nx.convert(mlp(2, 3, 1)), random(4, 2), []
+    torch.compiler.reset()
+    call = torch.compile(
+        nx.laplacian, fullgraph=True, backend=lambda graph, _: codes.append(graph.code) or graph
+    )
+    assert_close(call(model, x), call(lambda x: model(x), x))
+    assert ["checked_rows" in code for code in codes] == [False, True]
+
+
 def test_the_rules_spare_reverse_passes_the_check():
     model, x = mlp(40, 4, 1), random(100, 40)
     with RecordedOps() as recorded:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import torchnnx as nx
 from torchnnx.diff.rules import RULES
-from torchnnx.diff.rules.table import Rule
+from torchnnx.diff.rules.table import Rule, checked
 
 pytestmark = pytest.mark.filterwarnings("error::torchnnx.LaplacianFallbackWarning")
 ORDER = 6
@@ -180,6 +180,6 @@ def test_a_bug_in_a_rule_raises(monkeypatch, error):
     def broken(input: nx.diff.jet.Jet):
         raise error("a bug")
 
-    monkeypatch.setitem(RULES, torch.exp, Rule(broken))
+    monkeypatch.setitem(RULES, torch.exp, Rule(checked(broken)))
     with pytest.raises(error, match="a bug"):
         nx.laplacian(torch.exp, torch.ones(2, 2))

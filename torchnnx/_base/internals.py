@@ -135,6 +135,7 @@ _DefaultDeviceMode = _private("utils._device:DeviceContext")
 _any_global_hook = _private("nn.modules.module._has_any_global_hook")
 _private("nn.Module._call_impl")
 _is_alias_of = _private("_C._is_alias_of")
+_private("autograd.Function._backward_cls._forward_cls")
 
 _private = _needed_for("convolutions on torch's libraries")
 convolution = _private("_convolution")  # takes cuDNN's settings with each call

@@ -16,7 +16,7 @@ from torchnnx._core import dispatcher, nodes
 from torchnnx._core.gate import DISPATCH, RECORD, RUN, make_gate, observed, way, with_casts
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Op, Result
-from torchnnx._core.redirection import has_redirection, without_redirection
+from torchnnx._core.redirection import has_redirection, op_observer, without_redirection
 
 Fields = ParamSpec("Fields")
 
@@ -38,6 +38,9 @@ def _gated(declared: Any, value_only: bool) -> Callable[..., Any]:
                 return compute(make(*args))
             if chosen is RECORD:
                 return record(*args)
+            if (observer := op_observer()) and overload in observer.ops:
+                result = observer.run_op(overload, args)
+                return result[0] if value_only else result
         chosen = way(args)
         if chosen is DISPATCH:
             result = overload(*schema.flatten(args))

@@ -102,7 +102,8 @@ def function_of(
         has_zeros = ctx.zero_notes and pruning.got_only_zeros(ctx, cotangents)
         if has_zeros and pruning.keeps_zeros(op.factors()):
             return padded(ctx, pruning.pass_zeros_on(ctx, present))
-        wanted = wanted_of(pruning.needed(ctx) if flags.count(True) > 1 else flags)
+        takes_all = declared.has_many_leaves and not flags[0] and not is_grad_enabled()
+        wanted = wanted_of(flags if takes_all or flags.count(True) < 2 else pruning.needed(ctx))
         gradients = op.backward(wanted, *cotangents)
         if is_grad_enabled():
             pruning.become_feeder(ctx, gradients[0])

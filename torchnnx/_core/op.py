@@ -29,6 +29,7 @@ class Op(Generic[Result]):
     is_linear: ClassVar[bool] = False  # in its first tensor, which then need not be saved
     unsaved: ClassVar[Sequence[str]] = ()  # the tensors that no derivative rule reads
     has_factors: ClassVar[bool] = False  # only the other's gradient reads each of the first two
+    has_many_leaves: ClassVar[bool] = False  # after the first tensor, too many to ask about
     keeps: ClassVar[bool] = False  # the rules read the last result, as `kept`
     has_residual: ClassVar[bool] = False  # that is a second result, for the rules alone
     reads_shape: ClassVar[bool] = False  # they read the first tensor's shape, as `first_shape`

@@ -198,6 +198,12 @@ def modes_leave_our_ops_alone() -> bool:
     return all(isinstance(m, Redirection) or internals.sets_default_device(m) for m in _modes())
 
 
+def op_observer() -> Any:
+    """The innermost mode, if it would have our `ops` sent to its `run_op`, past the dispatcher."""
+    count = function_mode_count()
+    return mode if count > 0 and hasattr(mode := function_mode_at(count - 1), "run_op") else None
+
+
 def has_redirection() -> bool:
     """Whether the innermost mode is one."""
     count = function_mode_count()

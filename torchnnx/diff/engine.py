@@ -47,9 +47,8 @@ class Request(NamedTuple):
 
 def derivatives(request: Request, f: Function, x: Tensor) -> tuple[Tensor, ...]:
     """`from_jet` gets the output's channels, a function for its value, and the plan."""
-    is_eager = not torch.compiler.is_compiling()
-    outputs = stack_outputs(f, x) if is_eager and _takes_jets(x) else None
-    if outputs is not None and request.prefers_jets(outputs):
+    outputs = stack_outputs(f, x) if _takes_jets(x) else None
+    if outputs is not None and request.prefers_jets(outputs) and not torch.compiler.is_compiling():
         jet = through_stack(f, input_jet(x, request.plan()))
         return request.from_jet(jet.channels, lambda: jet.channels[0].clone(), jet.plan)
     complaints: list[LaplacianFallbackWarning] = []

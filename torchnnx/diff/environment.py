@@ -38,9 +38,10 @@ def dressed_like(model: Tensor, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _already_required(args: Sequence[Any], kwargs: Any, algorithm: str) -> Any:
+def _already_required(args: Sequence[Any], kwargs: Any, algorithm: str = "auto") -> Any:
     """`f` may take its argument for a leaf, since only a leaf's flag can be set."""
-    tensor, flag, *_ = (*args, *kwargs.values(), True)
+    given: list[Any] = [*args, *kwargs.values(), True]
+    tensor, flag = given[:2]
     return (lambda: tensor) if flag and tensor.requires_grad else Declined("the flag changes")
 
 

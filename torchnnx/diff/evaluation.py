@@ -78,7 +78,7 @@ class Evaluation:
             dtype = torch.promote_types(first.dtype, torch.float32)
         args = [self._operand(arg, dtype) for arg in record.args]
         kwargs = {name: self._operand(arg, dtype) for name, arg in record.kwargs.items()}
-        found = rule(Call(record.function, record.as_made), args, kwargs)
+        found = rule.run(Call(record.function, record.as_made), args, kwargs)
         found = found.to(first.dtype) if rule.widens else found
         jets = [found[value.index] if isinstance(found, Sequence) else found for value in wanted]
         return [

@@ -58,7 +58,8 @@ class Dependents:
 
     def include(self, root: Any, name: str | None = None) -> bool:
         """Whether `root` is one. Those that are new on the way get the `name`."""
-        names, others, pending = self.names, self._others, [root]
+        names, others = self.names, self._others
+        pending = [] if root in names or root in others else [root]
         while pending:
             if (node := pending[-1]) not in names and node not in others:
                 upstream = [each for each, _ in node.next_functions if each not in others]

@@ -19,8 +19,6 @@ from torchnnx.diff.graph import Dependents
 _FACTORS = [sign * 2.0**power for power in range(-3, 5) for sign in (1, -1)]  # which never round
 _FACTOR_BITS = 4
 
-Responses = Callable[[Tensor], Tensor]  # from a cotangent to (orders, B, coordinates)
-
 
 def uneven_like(tensor: Tensor) -> Tensor:
     """Numbers near 1, along which no symmetry of a function cancels its derivatives."""
@@ -67,7 +65,7 @@ def _along(axis: int, values: Tensor, like: Tensor) -> Tensor:
 
 
 def _responses(y: Tensor, offset: Tensor, order: int, cotangent: Tensor) -> Tensor:
-    """A row may read another at a point where only a higher derivative shows it."""
+    """(orders, B, coordinates): a row may read another where only a higher derivative shows it."""
     found = []
     for n in range(1, order + 1):
         if y.requires_grad:

@@ -4,8 +4,6 @@ No code of the user's runs in one, so nobody can look at the tensors between its
 jet alone goes through.
 """
 
-import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,16 +20,13 @@ from torchnnx.diff.rules.products import linear
 from torchnnx.nn import Dense, Linear
 
 _LINEAR = (nn.Linear, Linear, Dense)
-# Where the calls in a stack look up what they run.
-_NAMES = {"linear", *[row + end for row in FUSIBLE_MODULES.values() for end in ("", "_")]}
-_PLACES = [
-    *itertools.product((nn.Sequential, *_LINEAR, *FUSIBLE_MODULES), ("forward", "__call__")),
-    *[(space, name) for space in (torch, nn.functional) for name in _NAMES if hasattr(space, name)],
-]
 
 
-def _callees() -> tuple[Any, ...]:
-    return tuple(itertools.starmap(getattr, _PLACES))
+def _callees(kind: Any) -> list[Any]:
+    """What a call of such a layer looks up, and a user may have patched."""
+    name = FUSIBLE_MODULES.get(kind, "linear").replace("relu6", "hardtanh")
+    found = [vars(space).get(name + end) for space in (torch, nn.functional) for end in ("", "_")]
+    return [unwrapped(kind.forward), kind.__call__, *filter(None, found)]
 
 
 def _is_original(function: Any) -> bool:
@@ -40,12 +35,10 @@ def _is_original(function: Any) -> bool:
     return str(home).partition(".")[0] in ("torch", "torchnnx")
 
 
-_ORIGINALS = [each if _is_original(each) else None for each in _callees()]
-
-
-@functools.lru_cache(1)
-def _are_unpatched(callees: tuple[Any, ...]) -> bool:
-    return [*map(unwrapped, callees)] == _ORIGINALS
+_ORIGINALS = {
+    kind: [*filter(_is_original, _callees(kind))]
+    for kind in (nn.Sequential, *_LINEAR, *FUSIBLE_MODULES)
+}
 
 
 def _layers(f: Any) -> Iterator[Any]:
@@ -71,12 +64,13 @@ def _is_plain_activation(layer: Any, x: Tensor) -> bool:
 
 def stack_outputs(f: Any, x: Tensor) -> int | None:
     """The count of a row's outputs, if `f` is such a stack and takes `x` as it is."""
-    if not isinstance(f, nn.Module) or x.ndim < 2 or autocast_enabled():
+    if not isinstance(f, nn.Module) or x.ndim < 2 or autocast_enabled() or has_other_modes():
         return None
-    if has_other_modes() or not _are_unpatched(_callees()):
+    width, layers = x.shape[-1], [*_layers(f)]
+    kinds = dict.fromkeys([nn.Sequential, *map(type, layers)])
+    if any(_callees(kind) != _ORIGINALS[kind] for kind in kinds if kind in _ORIGINALS):
         return None
-    width = x.shape[-1]
-    for layer in _layers(f):
+    for layer in layers:
         if type(layer) in _LINEAR and not has_hooks(layer):
             weight, bias = layer.weight, layer.bias
             if weight.shape[1:] != (width,) or not _fits(weight, x):
@@ -92,10 +86,8 @@ def stack_outputs(f: Any, x: Tensor) -> int | None:
 def through_stack(f: Any, jet: Jet) -> Jet:
     for layer in _layers(f):
         if type(layer) in _LINEAR:
-            # Copies, as on the tape: the backward pass reads them, and they may change before it.
-            jet = linear(
-                jet, layer.weight.clone(), None if layer.bias is None else layer.bias.clone()
-            )
+            # Our backward pass reads the bias, which autograd leaves free to be changed before it.
+            jet = linear(jet, layer.weight, None if layer.bias is None else layer.bias.clone())
         elif spec := fusible_spec("activation", layer, jet.before, 1):
             jet = activate(jet, spec)
     return jet

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from torchnnx._base.internals import share_memory, transform_level, write_count
+from torchnnx._base import internals
+from torchnnx._base.internals import transform_level, write_count
 from torchnnx._core.redirection import OBSERVING, Declined, Redirection, Table
 from torchnnx._routing.table import ROUTES
 from torchnnx.diff import graph
@@ -86,7 +87,11 @@ class _Router(Redirection):
     called = None
 
     def plan(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        ready = super().plan(function, args, kwargs)
+        tape = internals.pop_function_mode()  # a route only looks, and the tape would slow that
+        try:
+            ready = super().plan(function, args, kwargs)
+        finally:
+            internals.push_function_mode(tape)
 
         def run() -> Any:
             self.called = function
@@ -99,6 +104,8 @@ class _Router(Redirection):
 
 
 class Tape(TorchFunctionMode):
+    ops = RULES
+
     def __init__(self, variable: Variable) -> None:
         super().__init__()
         self.variable, self._level, self._router = variable, transform_level(), _Router(_TABLE)
@@ -156,37 +163,62 @@ class Tape(TorchFunctionMode):
             # FlopCounterMode's hooks cannot change a gradient.
             maker = getattr(args[-1], "__qualname__", "")
             self._hooks_tensors |= not maker.startswith("register_multi_grad_hook.")
-        elif torch.is_grad_enabled() and transform_level() == self._level:
-            tensors = tensors_in([args, *kwargs.values()])
-            if any(self._graph.include(tensor.grad_fn) for tensor in tensors):
-                return self._recorded(function, args, kwargs)
+        elif self._sees([args, *kwargs.values()]):
+            if (rule := RULES.get(function)) and rule.declared and not kwargs:
+                return self._op(function, rule.declared.schema.parse(args))
+            record = Record(function, obstacle=None if rule else "it has none")
+            record.args = self._operand(args, record)
+            record.kwargs = {key: self._operand(value, record) for key, value in kwargs.items()}
+            result = function(*args, **kwargs)
+            self._note(record, args[0] if function is Tensor.__setitem__ else result)
+            return result
         return function(*args, **kwargs)
 
-    def _recorded(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        record = Record(function, obstacle=None if function in RULES else "it has none")
-        record.args = [self._operand(arg, record) for arg in args]
-        record.kwargs = {key: self._operand(value, record) for key, value in kwargs.items()}
-        result = function(*args, **kwargs)
-        record.results = [*tensors_in(args[0] if function is Tensor.__setitem__ else result)]
-        name = (
-            _ALIASED if record.obstacle is UNRECORDED else _name_of(self._router.called or function)
-        )
+    def run_op(self, overload: Any, args: Sequence[Any]) -> Any:
+        internals.pop_function_mode()
+        try:
+            return self._op(overload, args)
+        finally:
+            internals.push_function_mode(self)
+
+    def _op(self, overload: Any, args: Sequence[Any]) -> Any:
+        """One of ours, with the arguments of its declaration."""
+        declared, record = RULES[overload].declared, Record(overload)
+        tensors, options = args[declared.schema.tensors], args[declared.schema.options]
+        if not self._sees(tensors):
+            return declared.call(*args)
+        record.args = [*self._operand(tensors, record), *options]
+        self._note(record, result := declared.call(*args))
+        return result
+
+    def _sees(self, arguments: Sequence[Any]) -> bool:
+        if torch.is_grad_enabled() and transform_level() == self._level:
+            for tensor in tensors_in(arguments):
+                if self._graph.include(tensor.grad_fn):
+                    return True
+        return False
+
+    def _note(self, record: Record, result: Any) -> None:
+        function, record.results = record.function, [*tensors_in(result)]
+        name = _name_of(self._router.called or function)
+        name = _ALIASED if record.obstacle is UNRECORDED else name
         for index, tensor in enumerate(record.results):
             edge = (tensor.grad_fn, tensor.output_nr)
             if edge in self._values or not self._graph.include(edge[0], name):
                 continue
-            if is_ordinary(tensor) and record.obstacle is None:
+            if function is Tensor.clone and record.obstacle is None and not record.inputs[0].writes:
+                self._values[edge] = record.inputs[0]  # many routes copy their input
+            elif is_ordinary(tensor) and record.obstacle is None:
                 self._values[edge] = Value(record, index, edge, write_count(tensor))
             elif is_ordinary(tensor):
                 self._without_rule(Record(function, obstacle=record.obstacle), tensor)
         if record.obstacle is None:
             record.as_made = [t.detach() if t.requires_grad else t.clone() for t in record.results]
-        return result
 
     def _operand(self, argument: Any, record: Record) -> Any:
         """As it is now: the function may yet change its numbers, or whether it is trained."""
         if isinstance(argument, (tuple, list)):
-            items = [self._operand(each, record) for each in argument]
+            items = [each if each is None else self._operand(each, record) for each in argument]
             return items if isinstance(argument, list) else tuple(items)
         if isinstance(argument, slice):
             return slice(*self._operand((argument.start, argument.stop, argument.step), record))
@@ -205,7 +237,7 @@ class Tape(TorchFunctionMode):
         return any(
             not (self.variable.can_read_numbers() and torch.equal(exposed, held))
             for exposed, held in self._exposed
-            if share_memory(exposed, tensor)
+            if internals.share_memory(exposed, tensor)
         )
 
     def _without_rule(self, record: Record, tensor: Tensor) -> Value:

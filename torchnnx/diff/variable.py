@@ -27,8 +27,6 @@ Body = Callable[["Variable"], tuple[Tensor, ...]]
 
 # In the largest cotangent of a batched pass. Beyond this, batching saves no time.
 _CHUNK_ELEMENTS = 1 << 20
-
-
 _CORRECTIONS = Table({**CORRECTED.routes, **LEAF_ROUTES}, CORRECTING)
 _ONCE_DIFFERENTIABLE = (
     "f uses an autograd.Function marked @once_differentiable, "
@@ -90,6 +88,10 @@ class Variable:
         """`cotangent @ dy/dx`, of ones by default. `again` says that it will be pulled in turn."""
         cotangent = torch.ones_like(y) if cotangent is None else cotangent
         if self.is_traced:
+            from torchnnx.diff.traced import leave_functions_to_eager_mode
+
+            if again or self.keeps_graph:
+                leave_functions_to_eager_mode(y)
             return internals.traceable_grad((y,), (self.offset,), (cotangent,), True, True)[0]
         if not self.graph.include(y.grad_fn):
             return torch.zeros_like(self.offset)
@@ -164,9 +166,10 @@ def _negative_zeros(x: Tensor) -> Tensor:
 
 def _in_a_transform(x: Tensor, body: Body) -> tuple[Tensor, ...]:
     """Only a transform may open a level of autograd here. Its own pullback goes unused."""
+    keeps_graph = torch.is_grad_enabled() or internals.transforms_active()
 
     def run(offset: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return offset, body(Variable(x, offset, eager=False, keeps_graph=True))
+        return offset, body(Variable(x, offset, eager=False, keeps_graph=keeps_graph))
 
     return torch.func.vjp(run, _negative_zeros(x), has_aux=True)[-1]  # type: ignore[return-value]
 

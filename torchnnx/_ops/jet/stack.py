@@ -49,7 +49,7 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
     formulas: Formulas
     plan: str
 
-    has_residual = keeps = True
+    has_residual = keeps = has_many_leaves = True
 
     def fits(self, records: bool) -> bool:
         jet, width = self.jet, self.jet.shape[-1]

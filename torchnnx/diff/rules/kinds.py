@@ -51,8 +51,10 @@ def _mapped(op: Any, tensors: Sequence[Any], places: Sequence[int], *channels: T
 
 
 def _by_sample(op: Any, jet: Any, channels: Tensor) -> Jet:
-    jet.require_rows_apart(jet.rows.axis == -jet.ndim and not isinstance(op, _ACROSS_SAMPLES))
-    result: Jet = jet.holding(channels, 1 - channels.ndim)
+    """Pooling keeps the next axis apart too. The rows are there if stock's call had no samples."""
+    axis, last = jet.rows.axis + jet.ndim, int(isinstance(op, (MeanPool, MaxPoolGather)))
+    jet.require_rows_apart(axis <= last and not isinstance(op, _ACROSS_SAMPLES))
+    result: Jet = jet.holding(channels, axis + 1 - channels.ndim)
     return result
 
 
@@ -75,11 +77,14 @@ def _bilinear(op: Any, _: Any) -> Any:
         leader((a, b)),
         functools.partial(_mapped, op, [a, b, *[None] * len(bias)], places),
     )
-    jet.require_rows_apart(places == [0])
+    are_filters = places == [1] and isinstance(op, Conv) and op.layer.groups == 1
+    jet.require_rows_apart(places == [0] or are_filters)
     if len(places) == 2:
         result = _by_sample(op, jet, product_rule(product, a.channels, b.channels, jet.plan))
     else:
         result = _by_sample(op, jet, product(jet.channels))
+    if are_filters:  # as in a matrix times a stack of them: each row gives one of the outputs
+        result = result.holding(result.channels, 1 - result.ndim)
     return add_along(result, bias[0] if bias else None, 1, result.ndim)
 
 

@@ -50,7 +50,7 @@ def _axes_after(jet: Jet, op: Callable[[Tensor], Any], results: Sequence[Tensor]
 
 
 @computes("select index_select diagonal diag_embed repeat tile repeat_interleave unbind")
-@computes("split split_with_sizes chunk pixel_shuffle pixel_unshuffle")
+@computes("triu tril split split_with_sizes chunk pixel_shuffle pixel_unshuffle")
 @computes("T mT t transpose swapaxes permute movedim moveaxis")
 def _per_channel(call: Call, input: Jet, *args: Any, **kwargs: Any) -> list[Jet]:
     function = call.function
@@ -166,16 +166,6 @@ def _flip(input: Jet, dims: Any, *more: int) -> Jet:
 def _roll(input: Jet, shifts: Any, dims: Any) -> Jet:
     require(dims is not None and dims != () and dims != [])
     return input.holding(input.channels.roll(shifts, input.other_axes(dims)))
-
-
-def _register_triangle(name: str) -> None:
-    @computes(name)
-    def rule(input: Jet, diagonal: int = 0) -> Jet:
-        return input.holding(getattr(torch, name)(input.channels, diagonal))
-
-
-_register_triangle("triu")
-_register_triangle("tril")
 
 
 def _index_for(jet: Jet, index: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ and returns a `Jet` for each result. Its annotations say where a jet must or may
 call with `NoRule`, and any other exception is a bug.
 """
 
+import functools
 import inspect
 import itertools
 import types
@@ -37,31 +38,35 @@ def _has_jet(value: Any) -> bool:
     return any(map(_has_jet, value)) if type(value) in (list, tuple) else isinstance(value, Jet)
 
 
-class Rule:
-    def __init__(
-        self, function: Callable[..., Any], casts: bool = True, widens: bool = False
-    ) -> None:
-        """If it `casts`, its operands come in the dtype of the result.
+class Rule(NamedTuple):
+    run: Callable[[Call, Sequence[Any], dict[str, Any]], Any]
+    casts: bool = True  # its operands come in the dtype of the result
+    widens: bool = False  # that is float32 at least, since its steps would leave a half's range
+    declared: Any = None  # for an op of ours, which then takes its arguments as `schema.make` does
 
-        If it `widens`, that is float32 at least, since its steps would leave a half type's range.
-        """
-        self._function, self._signature = function, inspect.signature(function)
-        self.casts, self.widens = casts, widens
-        self._kinds = {name: p.annotation for name, p in self._signature.parameters.items()}
 
-    def __call__(self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        args = [call, *args] if self._kinds.get("call") is Call else args
+def checked(function: Callable[..., Any]) -> Callable[[Call, Sequence[Any], dict[str, Any]], Any]:
+    """Declines the calls that do not fit the function's signature."""
+    signature = inspect.signature(function)
+    kinds = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+
+    def run(call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args = [call, *args] if kinds.get("call") is Call else args
         kwargs = {_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items() if k not in _SETTLED}
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
         except TypeError:
             raise NoRule("its rule does not take these arguments") from None
         for name, value in bound.arguments.items():
-            if self._kinds[name] is Jet:
+            if kinds[name] is Jet:
                 require(isinstance(value, Jet), f"its {name} does not depend on x, but others do")
-            elif self._kinds[name] not in (Operand, Operand | None, Operands):
-                require(not _has_jet(value), f"its {name} depends on x")
-        return self._function(*args, **kwargs)
+            elif _has_jet(value):
+                require(
+                    kinds[name] in (Operand, Operand | None, Operands), f"its {name} depends on x"
+                )
+        return function(*args, **kwargs)
+
+    return run
 
 
 RULES: dict[Any, Rule] = {}
@@ -81,7 +86,7 @@ def computes(*functions: Any, widens: bool = False) -> Callable[[R], R]:
     """Each is a callable, or some names, whose in-place spellings get the rule too."""
 
     def decorate(function: R) -> R:
-        rule = Rule(function, widens=widens)
+        rule = Rule(checked(function), widens=widens)
         for each in functions:
             if isinstance(each, str):
                 in_place = "_ ".join([*each.split(), ""])
@@ -96,16 +101,14 @@ def computes(*functions: Any, widens: bool = False) -> Callable[[R], R]:
 def computes_ours(*declarations: Any) -> Callable[[R], R]:
     """The rule gets the call as an instance of the declaration, and then the call's results."""
 
-    def register(declared: Any, function: Callable[..., Any]) -> None:
-        def rule(call: Call, *flat: Operand) -> Any:
-            return function(declared.schema.make(*declared.schema.parse(flat)), call.results)
-
-        overload = getattr(torch.ops.torchnnx, declared.name).default
-        RULES[overload] = Rule(rule, declared.follows_autocast)
-
     def decorate(function: R) -> R:
+        def run(make: Any, call: Call, args: Sequence[Any], _: Any) -> Any:
+            return function(make(*args), call.results)
+
         for declared in declarations:
-            register(declared, function)
+            rule = functools.partial(run, declared.schema.make)
+            overload = getattr(torch.ops.torchnnx, declared.name).default
+            RULES[overload] = Rule(rule, declared.follows_autocast, declared=declared)
         return function
 
     return decorate
