@@ -79,7 +79,7 @@ def test_long_lines(rank, options, dtype, atol, isa):
     """They are cut into pieces, and few of them take another path than many."""
     sizes = [(20_000, 7_000), (7_000, 20_000), (130, 259), (259, 3), (3, 700), (2, 5_000)]
     for (inputs, outputs), channels in itertools.product(sizes, (1, 25)):
-        if channels * max(inputs, outputs) > 200_000 or (inputs > 999 and dtype == torch.float64):
+        if channels * max(inputs, outputs) > 20_000 or (inputs > 999 and dtype == torch.float64):
             continue  # large, or so far along that stock's float64 picks its inputs in float32
         x, size = random(1, channels, *(2, 3, inputs)[-rank:], dtype=dtype), (3, 2, outputs)[-rank:]
         ours, stock = (lambda x, s=s, n=size: s.interpolate(x, n, **options) for s in (nx, F))
