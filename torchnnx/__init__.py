@@ -5,6 +5,8 @@ import types
 from typing import TYPE_CHECKING
 
 from torchnnx import functional, nn
+from torchnnx._compile.errors import CompileError, CompileWarning
+from torchnnx._compile.public import compile
 from torchnnx._kernels.backend import build_info
 from torchnnx._ops.activation.public import FUNCTIONS as _ACTIVATIONS
 from torchnnx._ops.activation.public import bias_act
@@ -34,6 +36,8 @@ from torchnnx.diff.products import gradient_penalty, value_and_jvp, value_and_vj
 from torchnnx.nn._conversion import convert, revert
 
 __all__ = [
+    "CompileError",
+    "CompileWarning",
     "Coverage",
     "Laplacian",
     "LaplacianFallbackWarning",
@@ -49,6 +53,7 @@ __all__ = [
     "bilaplacian",
     "build_info",
     "col2im",
+    "compile",
     "conv",
     "conv_data_grad",
     "conv_filter_grad",

@@ -5,6 +5,7 @@
 #include "bindings/aligned_copy.h"
 #include "bindings/backend.h"
 #include "bindings/gate.h"
+#include "bindings/guards.h"
 #include "bindings/plan.h"
 #include "bindings/resampling.h"
 #include "bindings/signature.h"
@@ -50,6 +51,7 @@ void bind(py::module_& module) {
 
   bind_runner(module.def_submodule("runner"));
   module.def("make_gate", make_gate);
+  module.def("make_guards", guards::make);
   module.def("signature", signature);
   module.def("resampling_taps", resampling_taps);
   module.def("threading", cpu::threading_name);

@@ -85,7 +85,7 @@ USES = {
         "from torchnnx._ops.attention import blocks, vendor; "
         "vendor.takes([x], [x[None]] * 3 + [None], blocks.Weighting(1, 0, False))"
     ),
-    "compiled steps": "import torchnnx._compile.backends",
+    "compiled steps": "nx.compile(nx.tanh)(x)",
     "torch.compile": "torch.compile(nx.tanh, backend='eager', fullgraph=True)(x)",
 }
 
@@ -105,4 +105,4 @@ def test_a_missing_group_disables_only_its_feature(feature):
 
 def test_without_what_every_op_needs_the_import_says_so():
     done = run_without("every op", "")
-    assert "ImportError: torchnnx needs torch._C._functions.AccumulateGrad" in done.stderr
+    assert "ImportError: torchnnx needs torch._C._are_functorch_transforms_active" in done.stderr

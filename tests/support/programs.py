@@ -59,9 +59,15 @@ class Program:
         shared = [leaf for leaf in self.leaves if leaf.shape == shape]
         if shared and self.draw.random() < 0.5:
             return self.draw.choice(shared)
-        values = torch.randn(shape, generator=self.generator, dtype=torch.float64, device="cpu")
-        self.leaves.append(values.to(DEVICE).requires_grad_(self.draw.random() < 0.8))
+        self.leaves.append(self.new_leaf(shape, self.draw.random() < 0.8))
         return self.leaves[-1]
+
+    def new_leaf(self, shape, requires_grad):
+        values = torch.randn(shape, generator=self.generator, dtype=torch.float64, device="cpu")
+        return values.to(DEVICE).requires_grad_(requires_grad)
+
+    def shapes_of(self, case):
+        return case.shapes
 
     def earlier(self):
         return self.values[-1] if self.draw.random() < 0.6 else self.draw.choice(self.values)
@@ -96,7 +102,7 @@ class Program:
 
     def apply_op(self):
         case = self.draw.choice(self.draw.choice(self.cases))
-        shapes = case.shapes
+        shapes = self.shapes_of(case)
         if is_elementwise(case) and self.values:
             shapes = [self.values[-1].shape]
         operands = [self.operand(shape, i == 0) for i, shape in enumerate(shapes)]
@@ -180,12 +186,14 @@ class Program:
     def some(self, tensors):
         return [each for each in tensors if self.draw.random() < 0.6] or tensors[-1:]
 
+    def scales(self, tensors):
+        """Large arguments would make the next order amplify rounding errors."""
+        return self.decide(lambda: [4 + float(each.detach().abs().max()) for each in tensors])
+
     def loss(self, tensors):
         """Sometimes linear, so that zero derivatives are all that is left."""
         shape = self.draw.choice([torch.sin, torch.sin, torch.atan, lambda each: each])
-        # Large arguments would make the next order amplify rounding errors.
-        scales = self.decide(lambda: [4 + float(each.detach().abs().max()) for each in tensors])
-        pairs = zip(tensors, scales, strict=True)
+        pairs = zip(tensors, self.scales(tensors), strict=True)
         return sum((shape(each / scale) * pattern(each)).sum() for each, scale in pairs)
 
     def goes_on(self, loss):
@@ -193,9 +201,15 @@ class Program:
 
     def run(self):
         """Everything that the program lets its author see, by name."""
+        self.forward()
+        return self.differentiate()
+
+    def forward(self):
         for _ in range(self.draw.randint(1, 7)):
             uses_ours = not self.values or self.draw.random() < 0.7
             self.values.append(self.apply_op() if uses_ours else self.apply_stock())
+
+    def differentiate(self):
         self.observed["result"] = self.values[-1].detach()
         loss = self.loss([self.values[-1], *self.some(self.values)[: self.draw.randint(0, 2)]])
         leaves = [leaf for leaf in self.leaves if leaf.requires_grad]

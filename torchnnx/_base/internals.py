@@ -77,6 +77,7 @@ profiler_enabled = _private("_C._autograd._profiler_enabled")
 function_mode_enabled = _private("_C._is_torch_function_mode_enabled")
 function_mode_count = _private("_C._len_torch_function_stack")
 dispatch_mode_count = _private("_C._len_torch_dispatch_stack")
+_dispatch_mode_at = _private("_C._get_dispatch_stack_at")
 is_jit_tracing = _private("_C._is_tracing")
 has_storage = _private("_C._has_storage")
 is_lazy_zero = _private("Tensor._is_zerotensor")
@@ -182,6 +183,12 @@ node_class_of = operator.attrgetter("_backward_cls")
 
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_captured() -> bool:
+    """Whether `torchnnx.compile` records the ops, to replay them on other values and sizes."""
+    modes = map(_dispatch_mode_at, range(dispatch_mode_count()))
+    return any(hasattr(mode, "records_for_replay") for mode in modes)
 
 
 def has_tangent(tensors: Sequence[Tensor | None]) -> bool:

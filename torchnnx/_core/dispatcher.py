@@ -26,6 +26,8 @@ def _autograd_kernel(declared: type[Op[Any]], overload: Any) -> Callable[..., An
         result = tuple(result) if type(result) is list else result
         nodes.save(ctx, schema.make(*args), args, result)
         nodes.save_for_tangent(ctx, result)
+        if declared.has_factors and internals.is_captured() and not internals.transforms_active():
+            nodes.free_unread_factor(ctx)
         if declared.has_residual:
             ctx.mark_non_differentiable(result[1])
         return result

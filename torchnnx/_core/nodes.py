@@ -135,6 +135,16 @@ def eager_apply(function: Any) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
+def free_unread_factor(ctx: Any) -> None:
+    """As in stock, a frozen layer's input is free to be changed or freed.
+
+    A checkpoint must save the same tensors wherever it recomputes.
+    """
+    if not all(wanted := ctx.needs_input_grad[:2]) and not hooks_saved_tensors():
+        a, b, *rest = ctx.to_save
+        ctx.to_save = (a if wanted[1] else None, b if wanted[0] else None, *rest)
+
+
 def recorder(declared: type[Op[Any]], value_only: bool = False) -> Callable[..., Any]:
     """Runs the kernel on plain tensors and records it. `value_only` leaves a residual unwrapped."""
     make, has_residual = declared.schema.make, declared.has_residual
@@ -144,15 +154,8 @@ def recorder(declared: type[Op[Any]], value_only: bool = False) -> Callable[...,
         op = make(*args)
         result = op.compute()
         save(ctx, op, args, result)
-        # As in stock, a frozen layer's input is free to be changed or freed. A checkpoint must
-        # save the same tensors wherever it recomputes.
-        if (
-            has_factors
-            and not all(wanted := ctx.needs_input_grad[:2])
-            and not hooks_saved_tensors()
-        ):
-            a, b, *rest = ctx.to_save
-            ctx.to_save = (a if wanted[1] else None, b if wanted[0] else None, *rest)
+        if has_factors:
+            free_unread_factor(ctx)
         if value_only:
             return result[0]
         if has_residual:

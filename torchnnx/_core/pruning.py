@@ -95,6 +95,7 @@ def zeros_can_be_skipped(like: Tensor) -> bool:
         or internals.may_be_differentiated()
         or torch.is_inference_mode_enabled()  # its tensors do not count writes
         or internals.current_pass() < 0
+        or internals.is_captured()
     )
 
 

@@ -44,7 +44,7 @@ def kernel(schema: Schema, overload: Any, *flat: Any) -> Any:
     return for_each(lambda part: internals.wrap_batched(part, dim, level), result)
 
 
-def _unwrapped(tensor: Tensor | None) -> tuple[Any, dict[int, int]]:
+def older_levels(tensor: Tensor | None) -> tuple[Any, dict[int, int]]:
     """The tensor with an axis in front for each of its levels, and the sizes of those levels."""
     sizes: dict[int, int] = {}
     for level in range(1, _MOST_LEVELS):
@@ -60,7 +60,7 @@ def _unwrapped(tensor: Tensor | None) -> tuple[Any, dict[int, int]]:
 def older_kernel(schema: Schema, *flat: Any) -> Any:
     """All levels become one mapped axis: the older vmap cannot run a rule's own view ops."""
     args = schema.parse(flat)
-    unwrapped = [_unwrapped(tensor) for tensor in args[schema.tensors]]
+    unwrapped = [older_levels(tensor) for tensor in args[schema.tensors]]
     levels = dict(sorted(item for _, sizes in unwrapped for item in sizes.items()))
 
     def merged(tensor: Any, sizes: dict[int, int]) -> Any:

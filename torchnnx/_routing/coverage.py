@@ -36,10 +36,24 @@ _BROADCASTING = re.compile(r"(add|r?sub|mul|(true)?div|addc(mul|div)|lerp|where)
 
 @dataclasses.dataclass
 class Coverage:
-    """Calls counted by name: `ours` and `stock`. `reasons` counts the latter by name and reason."""
+    """Calls counted by name: `ours` and `stock`. `reasons` counts the latter by name and reason.
+
+    A compiled function's calls are the parts of its replay, whose `seconds` are summed by name.
+    Under its own name, `captures` has the cause of each capture, and `refusals` any warning.
+    """
 
     ours: Counter[str] = dataclasses.field(default_factory=Counter)
     reasons: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter)
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    captures: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    refusals: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def add_part(self, name: str, seconds: float, is_ours: bool) -> None:
+        self.seconds[name] = self.seconds.get(name, 0.0) + seconds
+        if is_ours:
+            self.ours[name] += 1
+        else:
+            self.reasons[name, "the replay calls torch" + _UNORDERED] += 1
 
     @property
     def stock(self) -> Counter[str]:
@@ -51,7 +65,13 @@ class Coverage:
         rows += [(name, str(n), "torchnnx", "") for name, n in self.ours.most_common()]
         rows += [(name, str(n), "stock", why) for (name, why), n in self.reasons.most_common()]
         width = max(len(row[0]) for row in rows)
-        return "\n".join(f"{a:<{width}}  {b:>5}  {c:<8}  {d}".rstrip() for a, b, c, d in rows)
+        times = {name: f"{1e3 * seconds:9.3f}  " for name, seconds in self.seconds.items()}
+        times |= {"op": f"{'ms':>9}  "} if times else {}
+        blank = " " * 11 * bool(times)
+        lines = [f"{a:<{width}}  {b:>5}  {times.get(a, blank)}{c:<8}  {d}" for a, b, c, d in rows]
+        for name, causes in self.captures.items():
+            lines += [f"{name}, capture {i}: {cause}" for i, cause in enumerate(causes, 1)]
+        return "\n".join([*map(str.rstrip, lines), *self.refusals.values()])
 
 
 def _name(function: Any) -> str:
@@ -66,7 +86,7 @@ def _may_follow_threads(name: str, args: Sequence[Any], result: Tensor) -> bool:
     return result.is_floating_point() and _SUMMING.fullmatch(name) is not None
 
 
-class _Counting(Redirection):
+class Counting(Redirection):
     def __init__(self) -> None:
         super().__init__(Table(ROUTES, OBSERVING))
         self.counts = Coverage()
@@ -107,6 +127,6 @@ def coverage(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coverage:
     if not callable(f):
         raise TypeError(f"coverage: f must be callable, got {describe(f)}")
     keep_nested_paths()
-    with eager_on_this_thread(), beneath_other_modes(mode := _Counting()):
+    with eager_on_this_thread(), beneath_other_modes(mode := Counting()):
         f(*args, **kwargs)
     return mode.counts

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchnnx._base.activation_table import PUBLIC_ROWS, ROWS, Formula, Row, Spec
 from torchnnx._base.checks import check_tensor, choice, describe, flag, integer
 from torchnnx._base.dtypes import FLOATS, INTEGERS
-from torchnnx._base.internals import PLAIN_TYPES
+from torchnnx._base.internals import PLAIN_TYPES, is_captured
 from torchnnx._base.results import written_to
 from torchnnx._core.gate import DISPATCH, is_plain, way
 from torchnnx._core.remembered import remembered
@@ -121,6 +121,8 @@ def _random_slopes(x: Tensor, lower: float, upper: float) -> Tensor:
         return torch.where(x > 0, 1, torch.empty_like(x).uniform_(lower, upper))
     negative = x <= 0
     count = int(negative.sum()) if way((x,)) is not DISPATCH else x.shape[0]
+    if way((x,), past_watchers=True) is not DISPATCH and is_captured():
+        count = negative.nonzero().shape[0]  # as a size, it may vary between replays
     draws = x.new_empty(count, dtype=torch.float64).uniform_(lower, upper)
     return torch.cat((draws.new_ones(1), draws))[negative.cumsum(0) * negative].to(x.dtype)
 

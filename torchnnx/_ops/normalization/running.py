@@ -15,7 +15,7 @@ from torchnnx._kernels.composed.normalization import MOMENTS
 from torchnnx._ops.activation.channels import channel_sum
 
 
-def _blend(running: Tensor, value: Tensor, momentum: float) -> None:
+def blend_by_parts(running: Tensor, value: Tensor, momentum: float) -> None:
     running.copy_(widened(running) * (1 - momentum) + value * momentum)
 
 
@@ -39,8 +39,8 @@ LIBRARY.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 for _key, _kernel in {
-    "CompositeExplicitAutograd": _blend,
-    "Functionalize": _blend,
+    "CompositeExplicitAutograd": blend_by_parts,
+    "Functionalize": blend_by_parts,
     "FuncTorchBatched": _batched,
 }.items():
     LIBRARY.impl("blend", internals.hidden_from_dynamo(_kernel), _key)
@@ -52,7 +52,7 @@ def update(
 ) -> None:
     """Each group of `statistics` has `count` elements, and each block weighs the same."""
     is_plain = way((running_mean, running_var, statistics)) is not DISPATCH
-    blend, blocks = _blend if is_plain else torch.ops.torchnnx.blend, statistics.shape[1]
+    blend, blocks = blend_by_parts if is_plain else torch.ops.torchnnx.blend, statistics.shape[1]
     moments = statistics[MOMENTS]
     mean, variance = moments[:, 0] if blocks == 1 else [channel_sum(m, 1) / blocks for m in moments]
     blend(running_mean, mean, momentum)

@@ -1,0 +1,78 @@
+"""Models of other people's are captured whole."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import critic
+from support.compiled import compare, grads, rand
+from torch import nn
+from torch.autograd import grad
+from torch.nn.utils import rnn
+
+import torchnnx
+
+
+class Packed(nn.LSTM):
+    def forward(self, x):
+        packed = rnn.pack_padded_sequence(x, torch.tensor([2, 3, 1]), enforce_sorted=False)
+        return rnn.pad_packed_sequence(super().forward(packed)[0])[0]
+
+
+MODELS = {
+    "critic": (lambda: critic.make_critic(inplace=True), (2, 6, 6)),
+    "encoder": (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (5, 8)),
+    "GRU": (lambda: nn.GRU(3, 4, batch_first=True), (5, 3)),
+    "packed LSTM": (lambda: Packed(2, 3), (3, 2)),
+    "traced": (lambda: torch.fx.symbolic_trace(critic.make_critic()), (2, 6, 6)),
+    "decoder": (
+        lambda: nn.Sequential(
+            nn.ConvTranspose2d(2, 4, 2), nn.BatchNorm2d(4), nn.PReLU(), nn.Upsample(scale_factor=2)
+        ),
+        (2, 3, 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("where", ["inside", "outside"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_penalty_through_stock_layers(name, where):
+    def scenario(wrap):
+        make, shape = MODELS[name]
+        model = make().double() if where == "inside" else wrap(make().double())
+
+        def step(x):
+            model.zero_grad()
+            y = model(x.requires_grad_())
+            y = y[0] if isinstance(y, tuple) else y
+            (slope,) = grad(y.sin().sum(), x, create_graph=True)
+            (slope.square().sum() + y.sum()).backward()
+
+        step = wrap(step) if where == "inside" else step
+        for rows in (3, 3, 4, 5):
+            yield step(rand(rows, *shape)), grads(model), model.state_dict()
+
+    compare(scenario)
+
+
+def test_two_ranks_match_one_process(tmp_path):
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(str(Path(m.__file__).parents[1]) for m in (torchnnx, critic)),
+    }
+    command = [sys.executable, "-m", "support.compiled_ranks", tmp_path]
+    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    with torch.device("cpu"):
+        expected = critic.train(critic.make_critic(), critic.make_images())
+    for rank in "01":
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), [expected] * 3)

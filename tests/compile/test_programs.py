@@ -1,0 +1,17 @@
+"""Drawn programs do the same compiled, over calls with new data, sizes and Python state."""
+
+import pytest
+from support.compiled_programs import compare
+
+PARTS = 4
+# With a backward pass outside, a program may return results that no one node can stand for.
+EXCUSED = "depends on another that has a hook"
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.*create_graph", "ignore:Using padding='same'")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_drawn_programs(part, pytestconfig):
+    first, count = pytestconfig.getoption("--first-seed"), pytestconfig.getoption("--cases") // 4
+    for seed in range(first + part * count, first + (part + 1) * count):
+        refusal = compare(seed)
+        assert refusal is None or EXCUSED in refusal, f"program {seed}: {refusal}"

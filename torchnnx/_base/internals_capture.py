@@ -1,0 +1,67 @@
+"""The private names of torch's that capturing a step needs. See internals.py."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchnnx._base.internals import GROUPS, _innermost_transform, _needed_for, _present, find
+
+_FEATURE = "compiled steps"
+
+_private = _needed_for(_FEATURE)
+FakeTensorMode = _private("_subclasses.fake_tensor.FakeTensorMode")
+LeafNode = _private("_C._functions.AccumulateGrad")
+function_modes_disabled = _private("_C._is_torch_function_all_disabled")
+without_transforms = _private("_functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+below_transform = _private("_functorch.pyfunctorch:temporarily_pop_interpreter_stack")
+wrapper_subclass = _private("Tensor._make_wrapper_subclass")
+push_dispatch_mode = _private("_C._push_on_torch_dispatch_stack")
+pop_dispatch_mode = _private("_C._pop_torch_dispatch_stack")
+copy_each = _private("_foreach_copy_")
+declared_batch_norm = _private("ops.aten._native_batch_norm_legit.default")
+set_write_counts = _private("_C._autograd._unsafe_set_version_counter")
+pass_keeps_graph = _private("_C._autograd._get_current_graph_task_keep_graph")
+run_engine = _private("autograd.Variable._execution_engine.run_backward")
+engine_entry = _private("autograd.graph._engine_run_backward")  # of `grad` and `backward`
+script_parts = _private("_C._jit_debug_module_iterators")
+script_optimizes = _private("_C._get_graph_executor_optimize")
+set_script_optimizes = _private("_C._set_graph_executor_optimize")
+mkldnn_enabled = _private("_C._get_mkldnn_enabled")
+set_mkldnn_enabled = _private("_C._set_mkldnn_enabled")
+_COMPOSITE = _private("_C.DispatchKey.CompositeImplicitAutograd")
+_has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key")
+_VMAP = _private("_C._functorch.TransformType.Vmap")
+
+version_of = operator.attrgetter("_version")
+address_of = operator.attrgetter("_cdata")  # of the C++ object behind a storage or a generator
+GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+
+
+def require_all() -> None:
+    for path in GROUPS[_FEATURE]:
+        _present(find(path, _FEATURE))
+
+
+def innermost_is_vmap() -> bool:
+    return _innermost_transform().key() == _VMAP
+
+
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The op in terms of others, if it has no kernel of its own."""
+    try:
+        is_composite = _has_kernel(op.name(), _COMPOSITE) and not _has_kernel(op.name(), "CPU")
+    except RuntimeError:  # TorchScript has ops that the dispatcher lacks
+        return None
+    return functools.partial(op._op_dk, _COMPOSITE) if is_composite else None
+
+
+def new_size(sizes: Any, name: str, value: int) -> torch.SymInt:
+    """A symbol of a `ShapeEnv`, which takes it to be 2 or more. The imports take a second."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = sizes.create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
+    return sizes.create_symintnode(symbol, hint=value)

@@ -1,0 +1,119 @@
+"""Sees the calls of torch's by which a function learns or changes something without an op."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchnnx._base import internals
+from torchnnx._compile.errors import Refusal
+from torchnnx._compile.record.memory import leaves
+from torchnnx._compile.record.tensors import is_ordinary
+from torchnnx._core.redirection import CORRECTING, Redirection, Table
+
+if TYPE_CHECKING:
+    from torchnnx._compile.trial import Trial
+
+_READS = {"tolist", "item", "__float__", "__int__", "__index__", "__complex__"}
+_EXPORTS = {
+    **dict.fromkeys(("numpy", "__array__"), "it gives a tensor's values to NumPy"),
+    **dict.fromkeys(("__repr__", "__format__"), "it prints a tensor"),
+    **dict.fromkeys(
+        ("__dlpack__", "__reduce_ex__", "__deepcopy__"), "it exports or deep-copies a tensor"
+    ),
+    **dict.fromkeys(("apply_", "map_", "map2_"), "it calls Python for each element of a tensor"),
+}
+# These read the one-element tensors in their lists, and those their integer tensors.
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
+_FROM_INTEGERS = {"tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu", "_pad_packed_sequence"}
+_HOOKS = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+_ACCESSORS = {"__get__", "__set__", "__delete__"}
+_WATCHED = {*_READS, *_EXPORTS, *_FROM_LISTS, *_FROM_INTEGERS, *_HOOKS, *_ACCESSORS}
+_WATCHED |= {"__bool__", "one_hot", "masked_select", "requires_grad_", "_pack_padded_sequence"}
+
+
+class Peeks(Redirection):
+    """A `Redirection` with no routes, since our ops take their plain ways under no other mode."""
+
+    def __init__(self, trial: "Trial") -> None:
+        super().__init__(Table({}, CORRECTING))
+        self._trial = trial
+
+    def let_past(self, call: Any) -> None:
+        pass
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs, trial = getattr(function, "__name__", ""), kwargs or {}, self._trial
+        for kind in types:
+            if kind is not Tensor and internals.redefines_ops(kind):
+                is_lazy = issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer)
+                trial.refuse(Refusal(f"it uses a {kind.__name__}, a subclass", may_pass=is_lazy))
+        if name not in _WATCHED:
+            return function(*args, **kwargs)
+        first = args[0] if args else None
+        if name == "__bool__":
+            return function(first if args[0].dtype is torch.bool else first != 0)
+        if function is functional.one_hot and (classes := _classes(*args, **kwargs)):
+            return _one_hot(args[0], classes)
+        if name == "masked_select" and len(args) == 2 and not kwargs and _is_mask(args[1]):
+            tensor, mask = torch.broadcast_tensors(*args)  # whose derivative keeps sizes variable
+            return tensor[mask]
+        with trial.unobserved():
+            if name == "__format__" and args[0].ndim == 0 and is_ordinary(args[0]):
+                return function(trial.recorder.read(args[0]), *args[1:])
+            if name in _EXPORTS:
+                trial.refuse(Refusal(_EXPORTS[name]))
+            if (name in _READS or name in _EXPORTS) and is_ordinary(args[0]):
+                return function(trial.recorder.read(args[0]), *args[1:], **kwargs)
+            args = self._noted(function, name, args, kwargs)
+        result = function(*args, **kwargs)
+        if name == "_pack_padded_sequence":  # its backward pass reads these
+            with trial.unobserved():
+                trial.recorder.read(result[1])
+        return result
+
+    def _noted(self, function: Any, name: str, args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
+        trial = self._trial
+        if name in _FROM_LISTS:
+            is_index = name.endswith("item__") and type(args[1]) is tuple
+            lists = args[1] if is_index else (*args, *kwargs.values())
+            for each in leaves([each for each in lists if isinstance(each, list | tuple)]):
+                if isinstance(each, Tensor) and each.numel() == 1:
+                    trial.recorder.read(each)
+        elif name in _FROM_INTEGERS:
+            for each in (*args[1:], *kwargs.values()):
+                if isinstance(each, Tensor) and each.dtype is torch.int64:
+                    trial.recorder.read(each)
+        elif args and (place := trial.inputs.place_of(args[0])) is not None:
+            self._note_input(place, function, name, args[0])
+        elif name == "register_hook" and len(args) == 2:
+            return args[0], trial.note_hook(args[1])
+        return args
+
+    def _note_input(self, place: int, function: Any, name: str, tensor: Tensor) -> None:
+        attribute = function.__self__.__name__ if name in _ACCESSORS else name.rstrip("_")
+        if attribute == "grad" or (attribute == "requires_grad" and name != "__get__"):
+            self._trial.inputs.follow(place, attribute)
+        elif name in ("__set__", "__delete__"):
+            raise Refusal(f"it sets .{attribute} of a tensor that it did not make", may_pass=True)
+        elif name in _HOOKS and not (name == "retain_grad" and tensor.is_leaf):
+            raise Refusal(f"it calls {name} on a tensor that it did not make", may_pass=True)
+
+
+def _is_mask(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.ndim > 0
+
+
+def _classes(tensor: Any = None, num_classes: Any = -1) -> Any:
+    is_plain = isinstance(tensor, Tensor) and tensor.dtype is torch.int64 and is_ordinary(tensor)
+    is_given = not isinstance(num_classes, Tensor) and num_classes > 0
+    return num_classes if is_plain and is_given else 0
+
+
+def _one_hot(indices: Tensor, classes: Any) -> Tensor:
+    """Stock reads the least and the greatest index to check them. A scatter checks them too."""
+    return indices.new_zeros(*indices.shape, classes).scatter(-1, indices.unsqueeze(-1), 1)

@@ -1,0 +1,1 @@
+"""Records the ops of a trial as a functional graph."""

@@ -1,0 +1,182 @@
+"""The walk through objects that are no containers, many of which keep their state in C."""
+
+import array
+import contextvars
+import functools
+import gc
+import logging
+import operator
+import random
+import types
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from torchnnx._base.internals_capture import address_of
+from torchnnx._compile.errors import USER, Refusal, author_of
+from torchnnx._compile.state import changes
+from torchnnx._compile.state.guards import ANY, ATTRIBUTE, CALL, EQUALS, IS, ROOTS, TYPE, Access
+
+if TYPE_CHECKING:
+    from torchnnx._compile.state.walk import State
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_CACHE = type(functools.cache(abs))
+
+
+def is_pythons(kind: type) -> bool:
+    """Whether a `class` statement made it."""
+    is_heap_type = kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE
+    return bool(is_heap_type) and type(kind).__name__ != "pybind11_type"
+
+
+def dict_of(value: Any) -> dict[str, Any] | None:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+    return found if type(found) is dict else None
+
+
+def viewed(view: Any) -> Any:
+    """The dict behind a view of it."""
+    return gc.get_referents(view)[0]
+
+
+def cached_objects(cache: Any) -> list[Any]:
+    """What an `lru_cache` holds that can change. Nothing but the collector can look inside."""
+    held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
+    if cache.cache_info().maxsize is None:
+        held = [value for each in held if type(each) is dict for value in each.values()]
+    else:  # its entries are listed one by one, beside its own dict of them
+        held = [each for each in held if not (type(each) is dict and _has_entries(each))]
+    held = [part for each in held for part in (each if type(each) is tuple else (each,))]
+    fixed: Any = (
+        *changes.ATOMS,
+        type,
+        types.FunctionType,
+        types.BuiltinFunctionType,
+        logging.Logger,
+    )
+    return [each for each in held if type(each) is not object and not isinstance(each, fixed)]
+
+
+def _has_entries(table: dict[Any, Any]) -> bool:
+    return all(type(each).__name__ == "_lru_list_elem" for each in table.values())
+
+
+def _cell(state: "State", value: Any, access: Access) -> None:
+    state.attribute(state.note(value, access, TYPE, type(value)), "cell_contents")
+
+
+def _torch_generator(state: "State", value: Any, access: Access) -> None:
+    state.meet_generator(value)
+    place = state.note(value, access, TYPE, type(value))
+    state.row(Access(CALL, place, address_of, access.path), EQUALS, address_of(value))
+
+
+def _other_generator(state: "State", value: Any, access: Access) -> None:
+    state.note(value, access, TYPE, type(value))
+    if not isinstance(value, random.SystemRandom):  # which has no state, and calls the system
+        state.wholes.append(changes.whole_of_generator(value))
+
+
+def _buffer(state: "State", value: Any, access: Access) -> None:
+    place = state.note(value, access, TYPE, type(value))
+    state.wholes.append(whole := changes.whole_of(value, access.path))
+    state.row(Access(CALL, place, changes.contents_of, access.path), EQUALS, whole.before)
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        state.derive(value, np.ndarray.tolist, access.path)
+
+
+def _script(state: "State", value: Any, access: Access) -> None:
+    state.note(value, access, TYPE, type(value))
+    state.derive(value, changes.script_attributes, access.path)
+    state.wholes.append(changes.whole_of_script(value, access.path))
+
+
+def _builtin(state: "State", value: Any, access: Access) -> None:
+    if value.__self__ is None or isinstance(value.__self__, types.ModuleType | type):
+        state.row(access, EQUALS, value)
+    else:
+        _with_parts("__name__", "__self__")(state, value, access)
+
+
+def _with_parts(*names: str) -> Any:
+    """A look-up makes such an object afresh, so two places need not hold the same one."""
+
+    def visit(state: "State", value: Any, access: Access) -> None:
+        place = state.row(access, ANY, None)
+        state.row(Access(CALL, place, type, access.path), IS, type(value))
+        for name in names:
+            path = "self" if name == "__self__" and access.source == ROOTS else access.path
+            state.visit(getattr(value, name), Access(ATTRIBUTE, place, name, path))
+
+    return visit
+
+
+def _holding(get: Any) -> Any:
+    def visit(state: "State", value: Any, access: Access) -> None:
+        state.note(value, access, TYPE, type(value))
+        state.derive(value, get, access.path)
+
+    return visit
+
+
+def _getter(state: "State", value: Any, access: Access) -> None:
+    state.note(value, access, IS, value)
+    names = [each for each in value.__reduce__()[1] if isinstance(each, str)]
+    state.name(".".join(names).split("."), USER)
+
+
+def _cache(state: "State", value: Any, access: Access) -> None:
+    state.note(value, access, IS, value)
+    state.root(value.__wrapped__, access.path)
+    held = cached_objects(value)
+    state.caches.append((value, len(held), f"the cache of {access.path}"))
+    for each in held:
+        is_tensor = isinstance(each, torch.Tensor)  # which the capture should not outlive
+        state.root(weakref.ref(each) if is_tensor else each, f"what {access.path} has cached")
+
+
+def _instance(state: "State", value: Any, access: Access) -> None:
+    kind = type(value)
+    native = next(each for each in kind.__mro__ if not is_pythons(each))
+    if hasattr(native, "__next__") and not access.path.endswith(".gen"):  # a context manager's
+        raise Refusal(f"it can advance {access.path}, an iterator")
+    if native is not object and author_of(native.__module__) is USER and not callable(value):
+        raise Refusal(f"it reads {access.path}, a {kind.__name__} whose state is hidden")
+    if kind is not object and native in (object, types.SimpleNamespace):
+        place = state.note(value, access, TYPE, kind)
+    else:
+        by_value = dict_of(value) is None and kind.__hash__ not in (None, object.__hash__)
+        place = state.note(value, access, EQUALS if by_value else IS, value)
+    state.visit_attributes(value, place)
+
+
+_VIEWS: list[type] = [types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items()))]
+_BY_KIND: dict[type, Any] = {
+    types.CellType: _cell,
+    torch.Generator: _torch_generator,
+    torch.ScriptModule: _script,
+    _CACHE: _cache,
+    types.MethodType: _with_parts("__func__", "__self__"),
+    functools.partial: _with_parts("func", "args", "keywords"),
+    property: _with_parts("fget", "fset"),
+    torch.ScriptMethod: _with_parts("name", "owner"),
+    weakref.ref: _holding(weakref.ref.__call__),
+    contextvars.ContextVar: _holding(operator.methodcaller("get", None)),
+    **dict.fromkeys(_VIEWS, _holding(viewed)),
+    **dict.fromkeys((staticmethod, classmethod), _with_parts("__func__")),
+    **dict.fromkeys(changes.RANDOM_KINDS, _other_generator),
+    **dict.fromkeys((np.ndarray, set, bytearray, array.array), _buffer),
+    **dict.fromkeys((types.BuiltinFunctionType, types.MethodWrapperType), _builtin),
+    **dict.fromkeys((operator.attrgetter, operator.methodcaller), _getter),
+    object: _instance,
+}
+
+
+def visit_object(state: "State", value: Any, access: Access) -> None:
+    next(_BY_KIND[each] for each in type(value).__mro__ if each in _BY_KIND)(state, value, access)
