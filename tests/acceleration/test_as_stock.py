@@ -80,13 +80,14 @@ def test_other_modes_see_torch_s_own_functions():
     model, results = nx.accelerate(nn.Sequential(nn.Tanh())), []
     with TanhIsSin():
         results += [model(x), nx.accelerated()(nn.Tanh())(x), nx.accelerated()(model)(x)]
+        results.append(nx.nn.Tanh()(x))
         with torch.device("cpu"):
             results.append(model(x))
         assert nx.coverage(torch.tanh, x).ours == {"sin": 1}
         assert not is_accelerated()
     with nx.accelerated(), TanhIsSin():
         results.append(model(x))
-    assert [round(y.item(), 3) for y in results] == [0.841] * 5
+    assert [round(y.item(), 3) for y in results] == [0.841] * 6
     assert all("torchnnx" in y.grad_fn.name() for y in results)
     assert function_mode_count() == modes
 

@@ -3,6 +3,7 @@
 It runs stock's own methods, with `torchnnx.functional` as their `F`.
 """
 
+import functools
 import inspect
 import types
 from collections.abc import Callable
@@ -15,11 +16,11 @@ from torch.fx import Proxy
 from torchnnx import functional
 from torchnnx._base.borrowing import borrowed, in_place_of
 from torchnnx._base.checks import choice
-from torchnnx._base.internals import MODULE_CALL
-from torchnnx._core.redirection import redirected
+from torchnnx._base.internals import MODULE_CALL, function_mode_count
+from torchnnx._core.redirection import has_other_modes, redirected
 from torchnnx._ops.convolution.public import ALGORITHMS
 from torchnnx._routing.modules import keep_nested_paths
-from torchnnx._routing.table import CORRECTED
+from torchnnx._routing.table import ACCELERATED, CORRECTED
 
 _RANKED = """
     Conv ConvTranspose BatchNorm InstanceNorm MaxPool AvgPool AdaptiveAvgPool
@@ -56,24 +57,30 @@ class Convolution(DropIn):
     algorithm = "auto"
 
 
-def _on_our_ops(method: Any) -> Callable[..., Any]:
-    # `Tanh` and `Sigmoid` name their functions in `torch`.
-    ours = borrowed(method, **{"F" if "F" in method.__code__.co_names else "torch": functional})
-    return lambda module, *args, **kwargs: ours(module, *args, **kwargs)
+@functools.cache
+def _functions(algorithm: str) -> Any:
+    names = {name: getattr(functional, name) for name in functional.__all__}
+    convolutions = {
+        name: f.using(algorithm) for name, f in names.items() if name.startswith("conv")
+    }
+    return functional if algorithm == "auto" else types.SimpleNamespace(**names | convolutions)
 
 
-def _with_algorithm(method: Any) -> Callable[..., Any]:
-    def namespace(algorithm: str) -> Any:
-        names = {name: getattr(functional, name) for name in functional.__all__}
-        convolutions = {n: f.using(algorithm) for n, f in names.items() if n.startswith("conv")}
-        return types.SimpleNamespace(**names | convolutions)
+def _on_our_ops(method: Any, has_algorithm: bool) -> Callable[..., Any]:
+    space = "F" if "F" in method.__code__.co_names else "torch"  # as in `Tanh` and `Sigmoid`
+    algorithms = ALGORITHMS if has_algorithm else ["auto"]
+    forms = {each: borrowed(method, **{space: _functions(each)}) for each in algorithms}
 
-    forms = {algorithm: borrowed(method, F=namespace(algorithm)) for algorithm in ALGORITHMS}
+    def run(module: Any, args: Any, kwargs: Any) -> Any:
+        algorithm = "auto"
+        if has_algorithm:
+            algorithm = choice(type(module).__name__, "algorithm", module.algorithm, forms)
+        if function_mode_count() and has_other_modes():  # which must see torch's own functions
+            with redirected(ACCELERATED[algorithm]):
+                return method(module, *args, **kwargs)
+        return forms[algorithm](module, *args, **kwargs)
 
-    def form(module: Convolution) -> Any:
-        return forms[choice(type(module).__name__, "algorithm", module.algorithm, forms)]
-
-    return lambda module, *args, **kwargs: form(module)(module, *args, **kwargs)
+    return lambda module, *args, **kwargs: run(module, args, kwargs)
 
 
 def _attention(*args: Any, **kwargs: Any) -> Any:
@@ -83,11 +90,12 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
         return nn.MultiheadAttention.forward(*args, **kwargs)
 
 
-def _methods(stock: Any, make: Callable[[Any], Callable[..., Any]]) -> dict[str, Any]:
+def _methods(stock: Any, has_algorithm: bool) -> dict[str, Any]:
     """Ours for each method that calls the module's op. Subclasses call these too."""
     found = dict(inspect.getmembers(stock, inspect.isfunction))
     names = [name for name, method in found.items() if "F" in method.__code__.co_names]
-    return {name: in_place_of(found[name], make(found[name])) for name in names or ["forward"]}
+    chosen = {name: found[name] for name in names or ["forward"]}
+    return {name: in_place_of(f, _on_our_ops(f, has_algorithm)) for name, f in chosen.items()}
 
 
 def _drop_in(name: str) -> type[nn.Module]:
@@ -97,7 +105,7 @@ def _drop_in(name: str) -> type[nn.Module]:
         call = _attention
         methods = {"forward": in_place_of(stock.forward, lambda *a, **k: call(*a, **k))}
     else:
-        methods = _methods(stock, _with_algorithm if base is Convolution else _on_our_ops)
+        methods = _methods(stock, base is Convolution)
     return type(name, (base, stock), {"__doc__": f"`torch.nn.{name}`, on our ops.", **methods})
 
 
