@@ -86,6 +86,7 @@ F.linear(x[:, None] * w, w, w[0]).tanh()
 F.gelu(x, approximate="tanh") + F.elu(x, 0.5) + F.leaky_relu(x.sin(), negative_slope=0.3)
 F.softplus(x, 2, 1) + F.softplus(30 * x) + F.hardtanh(x.sin(), -0.5, 0.3) + torch.special.expit(x)
 torch.cat([x.sin(), torch.ones_like(x), x[:, :1]], -1)
+torch.cat([x.new_zeros(0), x.sin()[:, None]], -2)
 torch.concatenate([x.sin(), w[:1].expand_as(x)], axis=1)
 torch.stack([x.sin(), x * x], 1) + torch.stack([x.sin(), w[0].expand_as(x)], -1).mT
 torch.stack([x.sin(), x * x]).sum(0)

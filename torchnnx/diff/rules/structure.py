@@ -204,6 +204,7 @@ def _index_add(
 @computes("cat concat concatenate")
 def _cat(tensors: Operands, dim: int = 0) -> Jet:
     jet = leader(tensors)
+    tensors = [each for each in tensors if each is jet or each.shape != (0,)]  # as an empty cache
     require(all(tensor.ndim == jet.ndim for tensor in tensors))
     return jet.holding(torch.cat([channels_of(t, jet) for t in tensors], jet.other_axis(dim)))
 
