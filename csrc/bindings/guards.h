@@ -72,6 +72,11 @@ inline py::object load(Py_ssize_t how, PyObject* source, PyObject* key, PyObject
   return py::reinterpret_borrow<py::object>(borrowed ? borrowed : missing);
 }
 
+// A subclass may redefine `__len__`.
+inline Py_ssize_t length(PyObject* object) {
+  return PyTuple_Check(object) || PyList_Check(object) ? Py_SIZE(object) : PyObject_Size(object);
+}
+
 inline bool has_keys(PyObject* dict, PyObject* keys) {
   if (!PyDict_Check(dict) || PyDict_GET_SIZE(dict) != PyTuple_GET_SIZE(keys)) return false;
   if (PyDict_GET_SIZE(dict) > 1 && PyODict_Check(dict))  // it keeps an order of its own
@@ -157,7 +162,7 @@ inline py::object compare(PyObject* guards, PyObject* roots) {
       case kSame: holds = value == values.at(PyLong_AsSsize_t(expected)).ptr(); break;
       case kType: holds = has_type(value, expected); break;
       case kLength:
-        holds = has_type(value, at(expected, 0)) && PyObject_Size(value) == number(expected, 1);
+        holds = has_type(value, at(expected, 0)) && length(value) == number(expected, 1);
         break;
       case kKeys:
         holds = has_type(value, at(expected, 0)) && has_keys(value, at(expected, 1));

@@ -263,3 +263,75 @@ def test_inside_torchs_compile():
     inner = torchnnx.compile(lambda x: model(x).sin(), strict=True)
     outer = torch.compile(lambda x: inner(x) * 2, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(outer(x), eager(lambda x: model(x).sin())(x) * 2)
+
+
+@replays(count=1)
+def test_a_result_may_be_changed_in_place(wrap):
+    model = wrap(mlp(2, 3, 2))
+    for _ in range(2):
+        y = model(x := rand(4, 5, 2, requires_grad=True))
+        y += x
+        yield grad(grad(y.relu_().sum(), x, create_graph=True)[0].square().sum(), model[0].weight)
+
+
+@replays(count=1)
+def test_a_gradient_can_be_differentiated_by_the_result(wrap):
+    f = wrap(lambda x: (x * 2).exp())
+    y = f(x := rand(3, requires_grad=True))
+    yield grad(grad(y.sum(), x, create_graph=True)[0].square().sum(), y)
+
+
+@replays(count=1)
+def test_a_cotangent_that_is_passed_on(wrap):
+    f = wrap(lambda x, y: x + y.sin())
+    x, y, v = (rand(3, requires_grad=True) for _ in range(3))
+    yield grad(sum(g.exp().sum() for g in grad(f(x, y), (x, y), v, create_graph=True)), (v, y))
+
+
+@replays(count=1)
+def test_a_function_saves_an_argument_that_no_op_reads(wrap):
+    class Weighted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.weight = weight
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return cotangent * ctx.weight, None
+
+    f = wrap(lambda x, weight: Weighted.apply(x, weight).sin())
+    for _ in range(2):
+        yield grad(f(x := rand(3, requires_grad=True), rand(3)).sum(), x)
+
+
+def test_a_hook_that_writes_to_a_result():
+    def scenario(wrap):
+        @wrap
+        def f(x):
+            y, seen = x.exp(), []
+            y.register_hook(seen.append)
+            return y.sin().sum(), seen
+
+        for _ in range(3):
+            loss, seen = f(rand(3, requires_grad=True))
+            yield loss.backward(), seen
+
+    compare(scenario, refusal="a list that is one call's own")
+
+
+@replays(count=1)
+def test_second_order_meta_learning(wrap):
+    model = mlp(1, 4, 1)
+
+    @wrap
+    def inner_step(weights, x):
+        loss = func.functional_call(model, weights, (x,)).square().mean()
+        slopes = grad(loss, list(weights.values()), create_graph=True)
+        return {name: w - 0.1 * g for (name, w), g in zip(weights.items(), slopes, strict=True)}
+
+    weights = {name: each * 1 for name, each in model.named_parameters()}
+    for _ in range(3):
+        weights = inner_step(weights, rand(5, 1))
+    func.functional_call(model, weights, (rand(5, 1),)).sin().sum().backward()
+    yield grads(model)

@@ -232,10 +232,15 @@ def test_draws(name, transposed):
     compare(scenario, count=1)
 
 
+class Gated(nn.Module):
+    def forward(self, x):
+        return x * x.detach().sigmoid().bernoulli()
+
+
 @pytest.mark.parametrize("where", ["inside", "inside, reentrant", "outside"])
 def test_a_checkpoint_with_dropout(where):
     def scenario(wrap):
-        model = nn.Sequential(mlp(3, 5, 5), nn.Dropout(0.4), mlp(5, 5, 1))
+        model = nn.Sequential(mlp(3, 5, 5), nn.Dropout(0.4), Gated(), mlp(5, 5, 1))
 
         @wrap
         def f(x):

@@ -254,3 +254,18 @@ def test_a_fused_layer_stays_fused():
     f = torchnnx.compile(lambda x, w: torchnnx.conv(x, w, activation="silu"), strict=True)
     f(rand(1, 2, 5), rand(3, 2, 2, requires_grad=True))
     assert "conv_act" in str(captures(f)[0].program)
+
+
+@pytest.mark.filterwarnings("error::torchnnx.CompileWarning")
+def test_tracers_see_the_function():
+    model, x = torchnnx.compile(mlp(2, 3, 1)), rand(4, 2)
+    expected = model(x)
+    for traced in (torch.fx.symbolic_trace(model), torch.export.export(model, (x,)).module()):
+        torch.testing.assert_close(traced(x), expected)
+    assert torchnnx.compile(torch.sin)(x.to("meta")).is_meta
+
+
+def test_accelerate_leaves_a_module_compiled():
+    inner = torchnnx.compile(mlp(2, 3, 1))
+    torchnnx.accelerate(nn.Sequential(inner))(rand(4, 2))
+    assert len(captures(inner)) == 1

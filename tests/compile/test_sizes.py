@@ -15,6 +15,11 @@ SIZES = (5, 7, 3, 11, 6, 5, 8)
 TABLE = torch.arange(100.0, dtype=torch.float64).sin()
 
 
+@torch.library.custom_op("compile_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy().repeat(2, 0))
+
+
 def written(x):
     y = torch.zeros(len(x), 5, dtype=x.dtype)
     y[:, 1:4] = x
@@ -33,6 +38,10 @@ FUNCTIONS = {
     "vector product": lambda x: x[:, 0] @ x,
     "writes": written,
     "sizes in results": lambda x: (x * 2).sum() * (2 if isinstance(x.shape[0], int) else 3),
+    "integer padding": lambda x: x.sin() * functional.pad(x.long().t(), (0, 1)).t()[1:],
+    "einsum": lambda x: torch.einsum("ni,nj,ij->n", x, x, TABLE[:9].view(3, 3)),
+    "distribution": lambda x: torch.distributions.Normal(x, 2.0).log_prob(x * x),
+    "an op without a rule for sizes": lambda x: doubled(x.detach())[::2] * x.sin(),
     "norms": lambda x: functional.layer_norm(functional.gelu(x), (3,)),
     "batch norm": lambda x: functional.batch_norm(x, None, None, training=True).sin(),
     "dropout": lambda x: functional.dropout(x).sin(),

@@ -1,7 +1,9 @@
 """The next call sees a change to anything that the function has read."""
 
+import builtins
 import collections
 import contextvars
+import ctypes
 import dataclasses
 import enum
 import functools
@@ -178,7 +180,25 @@ def by_environment(patch):
     return lambda: float(os.getenv("A_SCALE")), lambda value: patch.setenv("A_SCALE", str(value))
 
 
+class Lengthless(tuple):
+    def __len__(self):
+        raise NotImplementedError
+
+
+def by_odd_tuple(_):
+    held = Lengthless([[1.0]])
+    return lambda: held[0][0], functools.partial(operator.setitem, held[0], 0)
+
+
+def by_builtin(patch):
+    patch.setattr(builtins, "a_scale", 1.0, raising=False)
+    return lambda: a_scale, functools.partial(setattr, builtins, "a_scale")  # noqa: F821
+
+
 WAYS = {
+    "builtin": by_builtin,
+    "ctypes": lambda _: by_attribute(ctypes.c_double(), lambda each: each.value),
+    "odd tuple": by_odd_tuple,
     "global": lambda patch: (lambda: SCALE, functools.partial(patch.setitem, globals(), "SCALE")),
     "cell": by_cell,
     "cell behind C": by_cached,

@@ -17,6 +17,7 @@ LeafNode = _private("_C._functions.AccumulateGrad")
 function_modes_disabled = _private("_C._is_torch_function_all_disabled")
 without_transforms = _private("_functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 below_transform = _private("_functorch.pyfunctorch:temporarily_pop_interpreter_stack")
+python_kernels = _private("_C._EnablePythonDispatcher")  # with which more ops take symbolic sizes
 wrapper_subclass = _private("Tensor._make_wrapper_subclass")
 push_dispatch_mode = _private("_C._push_on_torch_dispatch_stack")
 pop_dispatch_mode = _private("_C._pop_torch_dispatch_stack")

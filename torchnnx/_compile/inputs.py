@@ -22,6 +22,7 @@ from torchnnx._compile.state.walk import State
 from torchnnx.diff.graph import nodes
 
 Shapes = dict[tuple[str, int], list[int]]  # sizes and strides so far, by a tensor's path
+_ARGUMENTS = ("args[", "kwargs[")
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,6 +80,8 @@ class Inputs:
         recorder = self._recorder
         if not is_ordinary(tensor) or is_stand_in(tensor) or self._is_made(tensor):
             return guards.IS, tensor, tensor
+        if path.startswith(_ARGUMENTS) and (tensor.is_meta or internals.is_tracer_s(type(tensor))):
+            raise Refusal("its argument has no values", is_silent=True)
         numbers = self._numbers(tensor, path)
         value = recorder.add_input(tensor, self._script.held(place))
         if ANY_NUMBER in numbers[: tensor.ndim]:
@@ -109,7 +112,7 @@ class Inputs:
                 anchor = torch.empty((), device="cpu", requires_grad=True)
                 with torch.enable_grad():
                     return _NonLeaf.apply([given], anchor)
-            is_argument = path.startswith(("args", "kwargs")) and type(tensor) is Tensor
+            is_argument = path.startswith(_ARGUMENTS) and type(tensor) is Tensor
             if is_stand_in(given) or (is_argument and not tensor.requires_grad):
                 return given.requires_grad_(tensor.requires_grad)
         return tensor

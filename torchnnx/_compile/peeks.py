@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from torchnnx._base import internals
 from torchnnx._compile.errors import Refusal
 from torchnnx._compile.record.memory import leaves
 from torchnnx._compile.record.tensors import is_ordinary
+from torchnnx._compile.respelled import RESPELLED
 from torchnnx._core.redirection import CORRECTING, Redirection, Table
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _FROM_INTEGERS = {"tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu", "_pad_p
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 _ACCESSORS = {"__get__", "__set__", "__delete__"}
 _WATCHED = {*_READS, *_EXPORTS, *_FROM_LISTS, *_FROM_INTEGERS, *_HOOKS, *_ACCESSORS}
-_WATCHED |= {"__bool__", "one_hot", "masked_select", "requires_grad_", "_pack_padded_sequence"}
+_WATCHED |= {*RESPELLED, "requires_grad_", "_pack_padded_sequence"}
 
 
 class Peeks(Redirection):
@@ -54,14 +54,8 @@ class Peeks(Redirection):
                 trial.refuse(Refusal(f"it uses a {kind.__name__}, a subclass", may_pass=is_lazy))
         if name not in _WATCHED:
             return function(*args, **kwargs)
-        first = args[0] if args else None
-        if name == "__bool__":
-            return function(first if args[0].dtype is torch.bool else first != 0)
-        if function is functional.one_hot and (classes := _classes(*args, **kwargs)):
-            return _one_hot(args[0], classes)
-        if name == "masked_select" and len(args) == 2 and not kwargs and _is_mask(args[1]):
-            tensor, mask = torch.broadcast_tensors(*args)  # whose derivative keeps sizes variable
-            return tensor[mask]
+        if name in RESPELLED and (result := RESPELLED[name](function, args, kwargs)) is not None:
+            return result
         with trial.unobserved():
             if name == "__format__" and args[0].ndim == 0 and is_ordinary(args[0]):
                 return function(trial.recorder.read(args[0]), *args[1:])
@@ -102,18 +96,3 @@ class Peeks(Redirection):
             raise Refusal(f"it sets .{attribute} of a tensor that it did not make", may_pass=True)
         elif name in _HOOKS and not (name == "retain_grad" and tensor.is_leaf):
             raise Refusal(f"it calls {name} on a tensor that it did not make", may_pass=True)
-
-
-def _is_mask(mask: Any) -> bool:
-    return isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.ndim > 0
-
-
-def _classes(tensor: Any = None, num_classes: Any = -1) -> Any:
-    is_plain = isinstance(tensor, Tensor) and tensor.dtype is torch.int64 and is_ordinary(tensor)
-    is_given = not isinstance(num_classes, Tensor) and num_classes > 0
-    return num_classes if is_plain and is_given else 0
-
-
-def _one_hot(indices: Tensor, classes: Any) -> Tensor:
-    """Stock reads the least and the greatest index to check them. A scatter checks them too."""
-    return indices.new_zeros(*indices.shape, classes).scatter(-1, indices.unsqueeze(-1), 1)

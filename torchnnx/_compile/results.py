@@ -97,7 +97,7 @@ class Results:
     def _object(self, value: Any) -> str:
         script, kind = self.script, type(value)
         if isinstance(value, tuple):
-            items = as_tuple(map(self.of, value))
+            items = as_tuple(map(self.of, changes.items_of(value)))
             if is_pythons(kind):
                 return script.call(tuple.__new__, script.constant(kind), items)
             return items if kind is tuple else script.call(kind, items)

@@ -42,6 +42,7 @@ class Owner(Opaque):
     def __init__(self, name: str, strict: bool, backend: str, algorithm: str) -> None:
         self.name, self.strict, self.backend, self.algorithm = name, strict, backend, algorithm
         self.lock, self.here = threading.RLock(), _Here()
+        self.epoch = 0  # odd during a trial, when the state may hold stand-ins
         self.refusal = ""  # after which nothing more is captured
         self.replays = True  # the captures that there are
 
@@ -93,16 +94,17 @@ class Variants(Opaque):
 
         A backward pass has none, and is `given` what was saved. `costs` is a list to be filled.
         """
-        captures, failure = self.captures, None
+        owner, epoch, failure = self.owner, self.owner.epoch, None
         misses: list[Miss] = []
         try:
-            is_free = not self._has_effects
-            if is_free and (result := self._replay(roots, given, costs, misses)) is not MISSING:
+            result, is_free = MISSING, not (self._has_effects or epoch % 2)
+            if is_free:
+                result = self._replay(roots, given, costs, misses, epoch)
+            if result is not MISSING:
                 return result
-            with self.owner.lock:
-                result = MISSING
-                if not is_free or captures is not self.captures:
-                    result = self._replay(roots, given, costs, misses := [])
+            with owner.lock:
+                if not is_free or owner.epoch != epoch:
+                    result = self._replay(roots, given, costs, misses := [], owner.epoch)
                 if result is MISSING:
                     result = self._capture(_Call(roots, given, costs), misses)
             if result is not MISSING:
@@ -119,14 +121,16 @@ class Variants(Opaque):
             self._refuse(failure, keeps_captures=False)
         return result
 
-    def _replay(self, roots: tuple[Any, ...], given: Any, costs: Any, misses: list[Miss]) -> Any:
+    def _replay(self, roots: Any, given: Any, costs: Any, misses: list[Miss], epoch: int) -> Any:
         if internals.function_mode_enabled():
             with internals.without_function_modes():
-                return self._replay(roots, given, costs, misses)
+                return self._replay(roots, given, costs, misses, epoch)
         has_diverged = False
         for capture in self.captures if self.owner.replays or self._heir else ():
             if type(held := capture.guards(roots)) is int:
                 misses.append((capture, held))
+            elif self.owner.epoch != epoch:
+                break
             elif capture.conditions and (objection := capture.objection(held)):
                 misses.append((capture, objection))
             else:
@@ -192,6 +196,7 @@ class Variants(Opaque):
                 capture.cause, capture.number = cause, len(self.captures)
                 self._has_effects |= capture.has_effects
                 self.captures += (capture,)
+                self.owner.epoch += 2
             return result
         raise Refusal("it reads many values that depend on rounding", line=line, may_pass=True)
 
@@ -223,12 +228,14 @@ class Variants(Opaque):
             trial.recorder.corrections = corrections or {}
             try:
                 try:
+                    owner.epoch |= 1
                     with blaming(trial, suspect) if suspect else contextlib.nullcontext():
                         result = trial.run(call.roots, owner.run)
                     with trial.unobserved():
                         capture = Capture(trial, result, owner)
                 finally:
                     trial.undo()
+                    owner.epoch += owner.epoch % 2
                 capture.build(owner.backend)
                 return capture
             except (Refusal, Exception) as error:
@@ -245,7 +252,7 @@ class Variants(Opaque):
 
     def _lets_pass(self, cause: str, call: _Call) -> bool:
         """Once for each size, since a cache may have an entry for each."""
-        shapes = tuple(each.shape for each in leaves(call.roots[1:3]) if isinstance(each, Tensor))
+        shapes = tuple(each.shape for each in leaves(call.roots[1:3]) if type(each) is Tensor)
         is_new = (cause, shapes) not in self._passed and len(self._passed) < MOST_VARIANTS
         self._passed.add((cause, shapes))
         return is_new

@@ -12,7 +12,7 @@ from torch import nn
 from torchnnx._base.checks import choice, describe
 from torchnnx._base.internals import scoped_generator
 from torchnnx._core.redirection import redirected
-from torchnnx._routing.modules import Mark, keep_nested_paths, set_mark
+from torchnnx._routing.modules import MARK, Mark, keep_nested_paths, set_mark
 from torchnnx._routing.table import ACCELERATED
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -65,6 +65,7 @@ def accelerate(model: Model, *, algorithm: str = "auto") -> Model:
     """
     algorithm = choice("accelerate", "algorithm", algorithm, ACCELERATED)
     for module in modules_of("accelerate", model):
-        if not isinstance(module, torch.jit.ScriptModule):  # which runs no Python
+        is_compiled = type(vars(module).get(MARK)) not in (Mark, type(None))
+        if not (is_compiled or isinstance(module, torch.jit.ScriptModule)):  # which runs no Python
             set_mark(module, Mark(type(module), algorithm))
     return model

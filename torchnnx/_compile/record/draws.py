@@ -1,9 +1,11 @@
 """Keeps account of torch's generators, so that a replay draws what the function would."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 from torchnnx._base.internals_capture import address_of
@@ -85,7 +87,8 @@ class Draws:
         if _state(generator) == before:  # as attention without dropout
             return run()
         earlier = self.kept.get(before)
-        if earlier is None or earlier.call != call or not _ignores_values(op, tensors):
+        is_repeat = earlier is not None and earlier.call == call
+        if earlier is None or not (is_repeat and (_ignores_values(op, tensors) or _recomputes())):
             raise Refusal("it sets the state of one of torch's generators")
         return mapped(copy, earlier.results)
 
@@ -106,6 +109,12 @@ def _described(argument: Any) -> Any:
     return (
         address_of(argument) if isinstance(argument, torch.Generator) else expression_of(argument)
     )
+
+
+def _recomputes() -> bool:
+    """Whether a checkpoint runs its function, which it does on the same values each time."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals is vars(torch.utils.checkpoint) for frame, _ in frames)
 
 
 def _ignores_values(op: Any, tensors: list[Tensor]) -> bool:

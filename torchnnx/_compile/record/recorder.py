@@ -158,11 +158,12 @@ class Recorder(internals.DispatchMode):
             raise Refusal(f"the result of {op} is no plain tensor")
         is_view = bool(flat and args) and isinstance(args[0], Tensor)
         is_view = is_view and storage_of(flat[0]) == storage_of(args[0])
+        if is_sized and not reads_values:
+            layouts = self.need_sizes().infer(op, (operands, options), results, is_view)
+            reads_values = layouts is None and bool(flat)
         if reads_values:
             layouts = mapped(functools.partial(self.need_sizes().unknown, op), results)
-        elif is_sized:
-            layouts = self.need_sizes().infer(op, (operands, options), results, is_view)
-        else:
+        elif not is_sized:
             origin = operands[0].memory.origin if is_view else None
             layouts = mapped(lambda x: None if x is None else Layout.of(x, origin), results)
         if not is_view:

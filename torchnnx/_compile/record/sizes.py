@@ -6,6 +6,7 @@ and leaves a check in the graph.
 """
 
 import contextlib
+import logging
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from torchnnx._compile.record.memory import (
 )
 
 aten = torch.ops.aten
+_FAKE_LOG = logging.getLogger(internals_capture.FakeTensorMode.__module__)  # it logs each failure
 
 
 class _Environment(ShapeEnv):
@@ -78,6 +80,7 @@ class Sizes:
         self._nodes: dict[Any, Any] = {}
         self._late: set[Any] = set()  # the symbols that depend on values
         self._checked: set[Any] = set()
+        self._may_fix = True  # whether a question may ask for a size's number
         self._by_number: dict[int, torch.SymInt] = {}
         self._outer = self.environment.decide
         self.environment.decide, writer.number_node = self._decide, self.node_of
@@ -129,6 +132,8 @@ class Sizes:
             return expression
         found = self.number(expression)
         if expression not in self._checked and expression.free_symbols:
+            if not (self._may_fix or isinstance(found, bool)):
+                raise ValueError("a size would be fixed")
             self._checked.add(expression)
             node = self.node_of(expression)
             with self._where(expression):
@@ -192,35 +197,43 @@ class Sizes:
         return value.fake
 
     def infer(self, op: Any, operands: Any, results: Any, is_view: bool) -> Any:
-        """The layouts of an op's results."""
-        with self._mode:
-            args, kwargs = mapped(self._fake, operands)
-            fakes = op(*args, **kwargs)
-        pairs = iter(zip(leaves(fakes), leaves(results), strict=True))
-        return mapped(lambda _: self._layout(*next(pairs), is_view), results)
+        """The layouts of an op's results, or None if torch can tell them only for fixed sizes."""
+        if not is_view and isinstance(results, Tensor) and results.ndim == 0:
+            return Layout.of(results)
+        self._may_fix, _FAKE_LOG.disabled = is_view, True
+        try:
+            with self._mode, internals_capture.python_kernels():
+                args, kwargs = mapped(self._fake, operands)
+                fakes = op(*args, **kwargs)
+            pairs = iter(zip(leaves(fakes), leaves(results), strict=True))
+            return mapped(lambda _: self._layout(*next(pairs), is_view), results)
+        except Exception:
+            if is_view:
+                raise
+            return None
+        finally:
+            self._may_fix, _FAKE_LOG.disabled = True, False
 
     def _layout(self, fake: Any, real: Any, is_view: bool) -> Layout | None:
         if not isinstance(real, Tensor):
             return None
         shape, strides = tuple(map(_plain, fake.shape)), tuple(map(_plain, fake.stride()))
         if mapped(self._concrete, shape) != real.shape:
-            raise Refusal("torch cannot work out the sizes of an op's result")
+            raise ValueError("torch's rule for the sizes of an op's result is wrong")
         axes = zip(mapped(self._concrete, strides), real.stride(), real.shape, strict=True)
         if real.numel() and any(ours != true and size > 1 for ours, true, size in axes):
             if is_view:
                 raise Refusal("torch cannot work out the strides of a view")
             strides = dense_strides(shape, order_of(real))
-        offset, bits = (
-            _plain(fake.storage_offset()) if is_view else 0,
-            (real.is_conj(), real.is_neg()),
-        )
+        offset = _plain(fake.storage_offset()) if is_view else 0
+        bits = real.is_conj(), real.is_neg()
         return Layout(shape, strides, offset, real.dtype, real.device, bits)
 
     def _concrete(self, size: Any) -> Any:
         return self.number(size) if isinstance(size, SYMBOLIC) else size
 
     def unknown(self, op: Any, real: Any) -> Layout | None:
-        """The layout of a result whose sizes depend on values. `bind_results` must follow."""
+        """For a result whose sizes only running the op tells. `bind_results` must follow."""
         if not isinstance(real, Tensor):
             return None
         shape: list[Any] = list(real.shape)

@@ -12,6 +12,13 @@ from torchnnx._base import internals_capture
 from torchnnx._compile.state.guards import MISSING
 
 ATOMS = frozenset((int, float, complex, str, bytes, bool, type(None), range))
+SEQUENCES = (list, collections.deque)
+
+
+def items_of(sequence: Any) -> list[Any]:
+    """A subclass may redefine its length and its iteration."""
+    base: Any = next(each for each in (tuple, *SEQUENCES) if isinstance(sequence, each))
+    return [*base.__iter__(sequence)]
 
 
 def set_item(holder: Any, key: Any, value: Any) -> None:
@@ -134,17 +141,17 @@ class Items(NamedTuple):
     path: str
 
     def changes(self) -> Iterator[Change]:
-        if len(self.holder) != len(self.given):
-            yield Change(self.place, set_contents, None, list(self.holder), self.path)
+        if len(items := items_of(self.holder)) != len(self.given):
+            yield Change(self.place, set_contents, None, items, self.path)
             return
-        for i, (now, given) in enumerate(zip(self.holder, self.given, strict=True)):
+        for i, (now, given) in enumerate(zip(items, self.given, strict=True)):
             if not is_same(now, given):
                 yield Change(self.place, set_item, i, now, f"{self.path}[{i}]")
 
     def undo(self) -> None:
-        now = self.holder
+        now = items_of(self.holder)
         if len(now) != len(self.before) or not all(map(is_same, now, self.before)):
-            set_contents(now, None, self.before)
+            set_contents(self.holder, None, self.before)
 
 
 class Whole(NamedTuple):
@@ -247,6 +254,3 @@ def whole_of_script(module: Any, path: str) -> Whole:
 
     pairs = _script_pairs(module)
     return Whole(lambda: flat(_script_pairs(module)), restore, flat(pairs), path)
-
-
-SEQUENCES = (list, collections.deque)

@@ -141,6 +141,17 @@ def _cache(state: "State", value: Any, access: Access) -> None:
         state.root(weakref.ref(each) if is_tensor else each, f"what {access.path} has cached")
 
 
+def _traced(state: "State", value: Any, access: Access) -> None:
+    raise Refusal("torch.fx traces it", is_silent=True)
+
+
+def _bytes_of(value: Any) -> bytes | None:
+    try:
+        return memoryview(value).tobytes()
+    except TypeError:
+        return None
+
+
 def _instance(state: "State", value: Any, access: Access) -> None:
     kind = type(value)
     native = next(each for each in kind.__mro__ if not is_pythons(each))
@@ -153,6 +164,8 @@ def _instance(state: "State", value: Any, access: Access) -> None:
     else:
         by_value = dict_of(value) is None and kind.__hash__ not in (None, object.__hash__)
         place = state.note(value, access, EQUALS if by_value else IS, value)
+    if native is not object and (contents := _bytes_of(value)) is not None:  # as of `ctypes`
+        state.row(Access(CALL, place, _bytes_of, access.path), EQUALS, contents)
     state.visit_attributes(value, place)
 
 
@@ -161,6 +174,7 @@ _BY_KIND: dict[type, Any] = {
     types.CellType: _cell,
     torch.Generator: _torch_generator,
     torch.ScriptModule: _script,
+    torch.fx.Proxy: _traced,
     _CACHE: _cache,
     types.MethodType: _with_parts("__func__", "__self__"),
     functools.partial: _with_parts("func", "args", "keywords"),

@@ -193,11 +193,12 @@ class State:
         if type(value) is tuple and changes.ATOMS.issuperset(map(type, value)):
             self.row(access, guards.EQUALS, value)
             return value
-        place = self.row(access, guards.LENGTH, (type(value), len(value)))
+        items = changes.items_of(value)
+        place = self.row(access, guards.LENGTH, (type(value), len(items)))
         if type(value) is not tuple:
             self.root(type(value), type(value).__name__)
-        given = self._visit_items(value, place, access.path)
-        if all(map(operator.is_, value, given)):
+        given = self._visit_items(items, place, access.path)
+        if all(map(operator.is_, items, given)):
             return value
         return tuple.__new__(type(value), given) if is_pythons(type(value)) else type(value)(given)
 
@@ -206,10 +207,12 @@ class State:
         return [self.visit(each, Access(guards.INDEX, *rest)) for each, rest in accesses]
 
     def _visit_sequence(self, value: Any, access: Access) -> None:
-        place = source = self.note(value, access, guards.LENGTH, (type(value), len(value)))
+        before = changes.items_of(value)
+        place = source = self.note(value, access, guards.LENGTH, (type(value), len(before)))
         if isinstance(value, collections.deque):
-            source = self.row(Access(guards.CALL, place, tuple, access.path), guards.ANY, None)
-        before = list(value)
+            source = self.row(
+                Access(guards.CALL, place, changes.items_of, access.path), guards.ANY, None
+            )
         given = self._visit_items(before, source, access.path)
         if not all(map(operator.is_, before, given)):
             changes.set_contents(value, None, given)

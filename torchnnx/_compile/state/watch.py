@@ -1,5 +1,6 @@
 """Follows the Python code that a trial runs, as a profiler, so that its state is walked in time."""
 
+import builtins
 import contextlib
 import functools
 import gc
@@ -25,6 +26,7 @@ from torchnnx._compile.errors import (
     module_of,
 )
 from torchnnx._compile.state import shadows
+from torchnnx._compile.state.changes import items_of
 from torchnnx._compile.state.code import names_in, nested_in
 from torchnnx._compile.state.impure import cause_against
 from torchnnx._compile.state.walk import State
@@ -41,6 +43,8 @@ _REFUSED = {
     "torch.serialization": "it reads or writes a file",
 }
 
+# Less any that a program has put there.
+_BUILTINS = {name for name, value in vars(builtins).items() if hasattr(value, "__qualname__")}
 _ADDRESSES = {"data_ptr", "const_data_ptr", "untyped_storage", "storage_offset"}
 _KERNELS = set(vars(cpu)) - {"signature", "isa", "caches", "has_matrix_units", "threading"}
 _ALWAYS_SEEN = {"tolist", "numpy", *vars(torch.Generator), *_KERNELS}  # whoever calls them
@@ -168,6 +172,9 @@ class Watch:
         if author is USER or module.startswith(_WITH_GLOBALS):
             state.read_globals([name for name in names.globals if name not in shadowed], scope)
         if author is USER:
+            state.read_globals(
+                set(names.globals) & vars(builtins).keys() - _BUILTINS, vars(builtins)
+            )
             self._nested.update(nested_in(code))
             for name in {part for each in names.imports for part in (each, each.partition(".")[0])}:
                 state.root(sys.modules.get(name), name)
@@ -233,7 +240,7 @@ class Watch:
     def _open_all(self, frame: FrameType) -> None:
         names = names_in(frame.f_code)
         for each in (*frame.f_locals.values(), *map(frame.f_globals.get, names.globals)):
-            for owner in (each, *each) if isinstance(each, list | tuple) else (each,):
+            for owner in (each, *items_of(each)) if isinstance(each, list | tuple) else (each,):
                 self._state.open(owner, names.attributes)
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
