@@ -14,6 +14,7 @@ import torchnnx
 from torchnnx._compile import backends
 from torchnnx._compile.graph import Diverged, expect
 from torchnnx._compile.plan.program import MOST_PLANS
+from torchnnx.bench import compiled
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -239,3 +240,14 @@ def test_other_devices_get_torchs_ops():
     for change in backends.SIMPLIFYING:
         change(graph)
     assert_replays(sized, random(9, 3), w, program=backends.Program(graph), is_native=False)
+
+
+def test_the_benchmarks_steps_are_replayed_and_run_on_our_kernels_alone(monkeypatch):
+    monkeypatch.setattr(compiled, "_by_jax", lambda *_: {})
+    cpu = torch.device("cpu")
+    for trial in (compiled.maml((1, 9, 9, 1), cpu), compiled.burgers((2, 8, 8, 1), cpu)):
+        torch.testing.assert_close(trial.ours(), trial.stock[0]())
+        with torch.autograd.profiler.profile() as profile:
+            trial.ours()
+        names = {event.name for event in profile.function_events}
+        assert names <= {"aten::empty_strided", "aten::as_strided", "aten::detach", "detach"}

@@ -63,7 +63,8 @@ class View:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.layout.dtype
+        assert self.base.layout is not None
+        return self.base.layout.dtype
 
     @property
     def layout(self) -> Layout:

@@ -11,6 +11,7 @@ import torch
 
 import torchnnx
 from torchnnx.bench import (
+    compiled,
     families,
     gpu,
     hessians,
@@ -202,7 +203,7 @@ def _run_networks(options: argparse.Namespace) -> None:
 
 def _run_rows(options: argparse.Namespace) -> None:
     every_row = kernels.rows() + families.rows() + hessians.rows() + steps.rows(options.compile)
-    every_row += pdes.rows(options.compile)
+    every_row += pdes.rows(options.compile) + compiled.rows()
     named = any(part.upper().startswith(gpu.PREFIX) for part in options.filters)
     if named or options.device != "cpu":
         every_row += gpu.rows()

@@ -23,7 +23,7 @@ def _ours(x: Tensor, weight: Tensor) -> Tensor:
     return torchnnx.maxpool(torchnnx.leaky_relu(torchnnx.conv(x, weight)))
 
 
-def _stock(x: Tensor, weight: Tensor) -> Tensor:
+def stock_layers(x: Tensor, weight: Tensor) -> Tensor:
     return F.max_pool2d(F.leaky_relu(F.conv2d(x, weight)), 2)
 
 
@@ -35,7 +35,7 @@ def network_hessian(
     def run(layers: Callable[[Tensor, Tensor], Tensor]) -> Run:
         return lambda: [front_end(lambda x: layers(x, weight).square().sum(), x)]
 
-    return Trial(run(_ours), [run(_stock)])
+    return Trial(run(_ours), [run(stock_layers)])
 
 
 def check(shapes: Sequence[Sequence[int]], device: torch.device, checker: Any) -> Trial:
@@ -44,7 +44,7 @@ def check(shapes: Sequence[Sequence[int]], device: torch.device, checker: Any) -
     def run(layers: Callable[[Tensor, Tensor], Tensor]) -> Run:
         return lambda: [torch.tensor(float(checker(layers, inputs)))]
 
-    return Trial(run(_ours), [run(_stock)])
+    return Trial(run(_ours), [run(stock_layers)])
 
 
 def point_hessian(device: torch.device) -> Trial:

@@ -29,7 +29,7 @@ def overwrite(graph: Graph) -> None:
     replacements = Replacements()
     for node in graph.nodes:
         start = _start(node)
-        old = start.base if start else None
+        old: Any = start.base if start else None
         is_free = old in own and last_reader[old] is node and [*node.reads()].count(old) == 1
         if type(node.op) is not str:
             own.difference_update(node.reads())

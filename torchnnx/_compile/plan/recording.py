@@ -36,6 +36,7 @@ def _layout(tensor: Tensor) -> Layout:
     return Layout(tensor.dtype, tensor.device, tuple(tensor.shape), tensor.stride())
 
 
+@functools.lru_cache(maxsize=256)
 def _bytes(layout: Layout) -> int:
     return extent(layout.sizes, layout.strides) * layout.dtype.itemsize
 
@@ -44,13 +45,10 @@ def _blank(layout: Layout) -> Tensor:
     return torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device="cpu")
 
 
-def _with_tensors(args: Sequence[Any], tensor_for: Callable[[Layout], Tensor]) -> list[Any]:
-    def change(arg: Any) -> Any:
-        if type(arg) is Layout:
-            return tensor_for(arg)
-        return [change(each) for each in arg] if type(arg) is tuple else arg
-
-    return [change(arg) for arg in args]
+def _with_tensors(arg: Any, tensor_for: Callable[[Layout], Any]) -> Any:
+    if type(arg) is tuple:
+        return [_with_tensors(each, tensor_for) for each in arg]
+    return tensor_for(arg) if type(arg) is Layout else arg
 
 
 def _results(op: Any, args: Sequence[Any]) -> Sequence[Tensor]:
@@ -187,7 +185,7 @@ def bind(op: Any, args: tuple[Any, ...], layouts: tuple[Layout, ...]) -> Any:
             return runner.record_calls(functools.partial(_record, op, args, layouts))
     except Unsupported:
         operands: list[Any] = []
-        _with_tensors(args, operands.append)  # type: ignore[arg-type]
+        _with_tensors(args, operands.append)
         function = functools.partial(_through_python, op, args, layouts)
         return runner.python_kernel(function, [_bytes(each) for each in (*operands, *layouts)])
 
