@@ -17,6 +17,7 @@ NEEDS = {
     "emulator": {"emulated"},
     "cuda": {"emulated", "gpu"},
     "cuda_build": (),
+    "tables": (),  # importing torch's tables is slow, and freezes the flags of `torch.backends`
     "tools": (),
 }
 

@@ -14,6 +14,7 @@ from torchnnx._ops.attention.public import attention
 from torchnnx._ops.columns.public import col2im, im2col
 from torchnnx._ops.convolution.dense import dense
 from torchnnx._ops.convolution.public import conv, conv_data_grad, conv_filter_grad, conv_transpose
+from torchnnx._ops.normalization.cross_entropy import cross_entropy
 from torchnnx._ops.normalization.public import (
     batch_norm,
     group_norm,
@@ -30,15 +31,18 @@ from torchnnx._routing.coverage import Coverage, coverage
 from torchnnx._routing.modules import mark_of_format_2
 from torchnnx._version import __version__
 from torchnnx.diff.batched import batched_hessian, batched_jacobian
+from torchnnx.diff.check.public import Checked, DerivativeError, check
 from torchnnx.diff.engine import LaplacianFallbackWarning
 from torchnnx.diff.operators import Laplacian, bilaplacian, divergence, laplacian, partials, taylor
 from torchnnx.diff.products import gradient_penalty, value_and_jvp, value_and_vjp
 from torchnnx.nn._conversion import convert, revert
 
 __all__ = [
+    "Checked",
     "CompileError",
     "CompileWarning",
     "Coverage",
+    "DerivativeError",
     "Laplacian",
     "LaplacianFallbackWarning",
     "__version__",
@@ -52,6 +56,7 @@ __all__ = [
     "bias_act",
     "bilaplacian",
     "build_info",
+    "check",
     "col2im",
     "compile",
     "conv",
@@ -60,6 +65,7 @@ __all__ = [
     "conv_transpose",
     "convert",
     "coverage",
+    "cross_entropy",
     "dense",
     "divergence",
     "functional",

@@ -31,7 +31,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [test, composed, emulate, rehearsal, sanitize, variants, properties, programs, shapes, tools, pretrained]
+        part: [test, composed, emulate, rehearsal, sanitize, variants, properties, programs, tables, shapes, tools, pretrained]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

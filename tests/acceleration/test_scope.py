@@ -141,7 +141,31 @@ def test_coverage():
     assert report.stock["sum"] == 2 and "shape" not in report.stock
     rows = {line.split()[0]: line for line in str(report).splitlines()}
     assert "thread count" in rows["sum"] and "thread count" in rows["sub"]
-    assert "thread count" not in rows["mul"] and rows["gelu"].split()[1:] == ["1", "torchnnx"]
+    assert [why for name, why in report.reasons if name == "mul"] == ["torchnnx has no such op"]
+    assert rows["gelu"].split()[1::3] == ["1", "torchnnx"]
+
+
+def test_coverage_is_sorted_by_time_and_folds_what_costs_nothing():
+    report = nx.coverage(lambda x: x.relu().t().float().cos().exp().det(), torch.rand(3, 3))
+    assert report.times.keys() == {("relu", ""), *report.reasons}
+    assert all(each > 0 for each in report.times.values())
+    times = {"relu": 20, "t": 5, "float": 4, "cos": 30, "exp": 0.75, "det": 40.25}
+    report.times = {key: times[key[0]] / 1000 for key in report.times}
+    assert str(report).splitlines() == [
+        "op      calls        ms   share  runs on   why",
+        "det         1    40.250     40%  stock     torchnnx only mends its higher derivatives",
+        "cos         1    30.000     30%  stock     torchnnx has no such op",
+        "relu        1    20.000     20%  torchnnx",
+        "others      3     9.750     10%  stock     views, or under 1% each: t, float, exp",
+    ]
+
+
+def test_coverage_says_when_torchscript_hides_calls():
+    module, function = torch.jit.script(nn.Tanh()), torch.jit.trace(torch.sin, random(2))
+    before = vars(torch.ScriptMethod)["__call__"]
+    report = nx.coverage(lambda x: function(module(x)), random(2))
+    assert report.stock == {"TorchScript": 2} and "hides the calls" in str(report)
+    assert vars(torch.ScriptMethod)["__call__"] is before
 
 
 def test_running_a_script(tmp_path):

@@ -75,7 +75,7 @@ DECLINED = {
     "weight (4,)": (F.linear, ROWS, (4,)),
     "value is not 0": (lambda x: F.threshold(x, 0.5, 1), ROWS),
     "'out'": (lambda x: x * torch.tanh(x.detach(), out=x.new_empty(ROWS)), ROWS),
-    "no such op": (lambda x: x.unfold(1, 2, 1), ROWS),
+    "no such op": (lambda x: x.unfold(1, 2, 1).sum(0), ROWS),
 }
 
 

@@ -47,6 +47,7 @@ ACTIVATIONS = {
 # The shapes of the tensors, and the further arguments.
 FAMILIES = {
     "batch_norm": ([(3, 4, 2)], None, None, None, None, True),
+    "cross_entropy": ([(3, 4), (3, 4)],),
     "group_norm": ([(3, 4, 2)], 2),
     "instance_norm": ([(3, 4, 5)],),
     "interpolate": ([(1, 2, 3, 4)], None, (2, 1.5), "bilinear"),
@@ -166,7 +167,7 @@ def test_norms_attention_and_resampling(name):
 
 
 def test_every_other_name_is_stock_s():
-    assert functional.cross_entropy is F.cross_entropy and functional.dropout is F.dropout
+    assert functional.nll_loss is F.nll_loss and functional.dropout is F.dropout
     assert not hasattr(functional, "cross_entrophy")
 
 

@@ -59,7 +59,8 @@ for rank in (1, 2, 3):
             shape,
         )
 
-SHARED = [name for name in nn.__all__ if hasattr(torch.nn, name) and name != "MultiheadAttention"]
+OF_SEVERAL_INPUTS = ("MultiheadAttention", "CrossEntropyLoss")
+SHARED = [name for name in nn.__all__ if hasattr(torch.nn, name) and name not in OF_SEVERAL_INPUTS]
 OURS_ALONE = {"Lisht": "lisht", "Logcosh": "logcosh", "Sin": "sin", "Trelu": "trelu"}
 
 

@@ -105,12 +105,16 @@ CALLS = {
         **{"present": [], "parts": [False, True, True]},
     },
     "softmax_sparing_input": {"x": X, **SOFTMAX},
+    "surprise": {"x": X, "target": (2, 6, 7), "ignore_index": 1},
+    "surprise_slope": {"x": X, "scales": (2, 1, 6, 7), "index": (2, 1, 6, 7)},
     "zero": {"x": X},
 }
 BYTES = ("winners", "signs")
 
 
 def make(name, shape, dtype, choices):
+    if name in ("target", "index"):
+        return torch.randint(4, shape)
     if name in BYTES:
         winners = torch.randint(-3, 12, shape)
         winners.view(-1)[::5] = torch.randint(-(2**31), 2**31, shape).view(-1)[::5]

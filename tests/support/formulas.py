@@ -54,6 +54,19 @@ def log_softmax(x, dim=-1):
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
+def cross_entropy(x, target, weight=None, reduction="mean", label_smoothing=0.0):
+    """For logits shaped (N, C, ...). A class of -100 is ignored."""
+    classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.ndim - 2))
+    weight = 1 if weight is None else weight.view(classes.shape)
+    has_classes = not target.is_floating_point()
+    shares = (target[:, None] == classes).to(x.dtype) if has_classes else target
+    counted = shares.sum(1, keepdim=True) if has_classes else 1
+    smoothed = shares * (1 - label_smoothing) + counted * label_smoothing / x.shape[1]
+    losses = -(log_softmax(x, 1) * smoothed * weight).sum(1)
+    count = (shares * weight).sum() if has_classes else losses.numel()
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]
+
+
 def attention(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False, factors=None):
     """`factors` are dropout's."""
     if enable_gqa:

@@ -309,6 +309,15 @@ def masked_attention(f, query, key, mask):
     return f(query / 2, key, key.cos(), mask, is_causal=True, enable_gqa=True)
 
 
+def of_classes(f, x, **options):
+    places = torch.arange(x[:, 0].numel(), device=x.device).view(x[:, 0].shape)
+    classes = (places * 3 % x.shape[1]).masked_fill(places == 2, -100)
+    return f(x, classes, reduction="none", **options)
+
+
+add_formula("cross_entropy", of_classes, ROWS)
+add_formula("cross_entropy-smoothed", functools.partial(of_classes, label_smoothing=0.25), ROWS)
+add_formula("cross_entropy-soft", lambda f, x, p, w: f(x, p, w, reduction="none"), ROWS, ROWS, (4,))
 add_formula("layer_norm", lambda f, x, w, b: f(x, (3,), w, b, 0.5), ROWS, (3,), (3,))
 add_formula("rms_norm", lambda f, x, w: f(x, (4, 3), w, 0.5), ROWS, (4, 3))
 add_formula("group_norm", lambda f, x, w, b: f(x, 2, w, b), IMAGE, (4,), (4,))

@@ -20,6 +20,7 @@ from support.op_cases import (
     SHARED_HEADS,
     VOLUME,
     Case,
+    of_classes,
     on_a_copy,
 )
 
@@ -143,6 +144,8 @@ for name in ("softmax", "log_softmax"):
     add(name, getattr(F, name), ROWS, dim=-1)
     add(f"{name}-channels", getattr(torch, name), IMAGE, dim=1)
     add(f"{name}-dtype", getattr(torch.Tensor, name), ROWS, dim=0, dtype=torch.float64)
+add_by_name("cross_entropy", of_classes, ROWS)
+add_by_name("cross_entropy-soft", lambda f, x, p: f(x, p, reduction="none"), ROWS, ROWS)
 
 
 def without_any_drop(f, *operands):

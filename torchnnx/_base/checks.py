@@ -113,3 +113,10 @@ def choice(function: str, name: str, value: Any, choices: Collection[str]) -> st
     error = ValueError if isinstance(value, str) else TypeError
     expected = ", ".join(repr(option) for option in choices)
     raise error(f"{function}: {name} must be one of {expected}, got {describe(value)}")
+
+
+def reduction_of(reduction: str, size_average: bool | None, reduce: bool | None) -> str:
+    """A loss's `reduction`, which stock's two older arguments override."""
+    if size_average is None and reduce is None:
+        return reduction
+    return "none" if reduce is False else "sum" if size_average is False else "mean"

@@ -161,6 +161,13 @@ pop_dispatch_mode = _private("_C._pop_torch_dispatch_stack")
 schema_of = operator.attrgetter("_schema")
 GROUPS["compiled steps"].append(_PRINTER := "utils._sympy.printers:PythonPrinter")
 
+# These are only looked for among the calls, so a torch that lacks one loses nothing.
+weight_norm = find("_weight_norm")
+legit_batch_norm = find("_native_batch_norm_legit")
+updating_batch_norm = find("ops.aten._batch_norm_with_update")
+safe_softmax = find("ops.aten._safe_softmax.default")
+mask_is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
+
 _private = _needed_for("torch.compile")
 dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback")
 _set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
@@ -173,6 +180,8 @@ _NO_FRAME_STRATEGY = next((each for each in _FRAME_NAMES if type(each) is Missin
 HOOK_METHODS = ("register_hook", "register_prehook", "_register_hook_dict")
 # The method behind `Module.__call__`. It runs the hooks and `forward`.
 MODULE_CALL = "_call_impl"
+# The generator in `torch.utils.checkpoint` that yields once, while the function runs.
+CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"
 # The entry of a GraphModule's `meta` that lists the attributes for a deep copy to keep.
 KEPT_IN_COPIES = "_user_preserved_attributes"
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -189,6 +198,14 @@ def is_captured() -> bool:
     """Whether `torchnnx.compile` records the ops, to replay them on other values and sizes."""
     modes = map(_dispatch_mode_at, range(dispatch_mode_count()))
     return any(hasattr(mode, "records_for_replay") for mode in modes)
+
+
+def in_forward_mode() -> bool:
+    """`in_dual_level`, which Dynamo asks anew each time. It reads a global once for a graph."""
+    return forward_ad._current_level >= 0
+
+
+vars(in_forward_mode)["_dynamo_marked_constant"] = True  # `assume_constant_result` imports Dynamo
 
 
 def has_tangent(tensors: Sequence[Tensor | None]) -> bool:

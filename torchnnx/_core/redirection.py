@@ -16,6 +16,7 @@ from torchnnx._base.internals import (
     keep_dynamo_out,
     saved_tensor_hooks,
 )
+from torchnnx._core.checkpoints import let_checkpoints_be_skipped
 
 T = TypeVar("T")
 
@@ -71,6 +72,7 @@ class Redirection(TorchFunctionMode):
         if is_dynamo_compiling():
             internals.announce_to_dynamo(self)
         else:
+            let_checkpoints_be_skipped(is_redirected)
             self.outer_pack = (saved_tensor_hooks() or [None])[0]
             self.outside_functions = forward_grad_enabled()  # which `Function.apply` turns off
 
@@ -95,9 +97,10 @@ class Redirection(TorchFunctionMode):
             self.follow_reentrant_checkpoints()
         return self.routes[function](args, kwargs, self.table.algorithm)
 
-    def let_past(self, call: Callable[..., Any]) -> None:
+    def let_past(self, call: Callable[..., T]) -> Callable[..., T]:
         """A function of ours is about to run without this mode."""
         self.follow_checkpoint()
+        return call
 
     def follow_checkpoint(self) -> None:
         """Replaces the saved-tensor hooks of a context that was entered inside this mode."""
@@ -214,7 +217,6 @@ def without_redirection(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """The mode would slow each torch call that our own code makes, and could send it back to us."""
     mode = internals.pop_function_mode()
     try:
-        mode.let_past(call)
-        return call(*args, **kwargs)
+        return mode.let_past(call)(*args, **kwargs)
     finally:
         internals.push_function_mode(mode)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchnnx import functional
 from torchnnx._core.redirection import ACCELERATING, CORRECTING, Declined, Route, Table
 from torchnnx._ops.convolution.public import ALGORITHMS
-from torchnnx._routing import products
+from torchnnx._routing import products, restated
 from torchnnx.functional._activation import in_place_form
 from torchnnx.functional._stand_in import route_through
 
@@ -32,6 +32,16 @@ def _reordered(route: Route, *names: str) -> Route:
     return reordered
 
 
+def _either(first: Route, second: Route) -> Route:
+    def route(args: Sequence[Any], kwargs: Mapping[str, Any], _: str = "auto") -> Any:
+        ready = first(args, kwargs)
+        if isinstance(ready, Declined) and not isinstance(other := second(args, kwargs), Declined):
+            return other
+        return ready
+
+    return route
+
+
 def _spelled(name: str, route: Route, *namespaces: Any) -> Routes:
     spaces = namespaces or (F, torch, Tensor, torch.special)
     return {getattr(space, name): route for space in spaces if hasattr(space, name)}
@@ -41,6 +51,8 @@ def _corrected() -> Routes:
     routes: Routes = {}
     for name in ("rms_norm", "scaled_dot_product_attention", "multi_head_attention_forward"):
         routes |= _spelled(name, _route(name))
+    for name in ("cross_entropy", "glu", "hardsigmoid", "mish", "silu"):
+        routes[getattr(F, name)] = _route(name)
     affine, running = ("weight", "bias"), ("running_mean", "running_var")
     for name, arguments in {
         "layer_norm": ("normalized_shape", *affine, "eps"),
@@ -53,6 +65,8 @@ def _corrected() -> Routes:
     for name in ("softmax", "log_softmax"):
         routes |= _spelled(name, _reordered(_route(name), "input", "dim", "dtype"))
         routes[getattr(F, name)] = _route(name)
+    for function in routes.keys() & restated.ROUTES.keys():  # for the calls that our ops decline
+        routes[function] = _either(routes[function], restated.ROUTES[function])
     return routes
 
 
@@ -105,7 +119,9 @@ def _others() -> Routes:
     }
 
 
+_RESTATED = restated.ROUTES | {f: restated.opened(f, lambda: CORRECTED) for f in restated.WRAPPERS}
 # The part of the table whose higher derivatives stock lacks or gets wrong.
-CORRECTED = Table(_corrected(), CORRECTING)
+CORRECTED: Table = Table(_RESTATED | _corrected(), CORRECTING)
+ON_STOCK_KERNELS = {f for f in _RESTATED if CORRECTED.routes[f] is _RESTATED[f]}
 ROUTES: Routes = {**_others(), **CORRECTED.routes}
 ACCELERATED = {algorithm: Table(ROUTES, ACCELERATING, algorithm) for algorithm in ALGORITHMS}

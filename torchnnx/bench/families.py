@@ -70,6 +70,18 @@ def norm(case: tuple[str, bool], device: torch.device, passes: Any) -> Trial:
     return trial
 
 
+def entropy(shape: Sequence[int], device: torch.device) -> Trial:
+    """A Hessian-vector product by the logits."""
+    x, v = random(shape, device).requires_grad_(), random(shape, device)
+    target = torch.randint(shape[1], shape[:1], device=device)
+
+    def run(op: Op) -> Sequence[Tensor]:
+        first = grad(loss := op(x, target), x, create_graph=True)
+        return loss, *first, *grad(first, x, v)
+
+    return Trial(lambda: run(functional.cross_entropy), [lambda: run(F.cross_entropy)])
+
+
 def _by_math(*inputs: Any) -> Tensor:
     with sdpa_kernel(SDPBackend.MATH):
         return F.scaled_dot_product_attention(*inputs)
@@ -103,6 +115,7 @@ def rows() -> list[Row]:
     return [
         row("norms and softmax to order 2", 4, norm, norms, passes=to_order_two),
         row("norms and softmax, forward + backward", 1.5, norm, norms, passes=both_passes),
+        row("cross_entropy to order 2", 4, entropy, {"256x49152": (256, 49152)}),
         row("attention to order 2", 2.2, attention, ATTENTIONS, passes=to_order_two),
         row("attention, jvp", 3, attention, ATTENTIONS, passes=_pushed),
         row("attention, forward + backward", 1, attention, ATTENTIONS, passes=both_passes),

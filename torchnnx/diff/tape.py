@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from torchnnx._base import internals
 from torchnnx._base.internals import transform_level, write_count
 from torchnnx._core.redirection import OBSERVING, Declined, Redirection, Table
-from torchnnx._routing.table import ROUTES
+from torchnnx._routing.table import ON_STOCK_KERNELS, ROUTES
 from torchnnx.diff import graph
 from torchnnx.diff.environment import LEAF_ROUTES, tensors_in
 from torchnnx.diff.jet import is_ordinary
@@ -81,12 +81,23 @@ _TABLE = Table(
 )
 
 
+def _called(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A restated op is routed beneath the tape, which sees torch's function and may have a rule."""
+    if function in ON_STOCK_KERNELS and not isinstance(
+        ready := ROUTES[function](args, kwargs), Declined
+    ):
+        return ready()
+    return function(*args, **kwargs)
+
+
 class _Router(Redirection):
     """While a call runs on our ops, `called` is the function that the user wrote."""
 
     called = None
 
     def plan(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if function in ON_STOCK_KERNELS:
+            return Declined("the tape runs it")
         tape = internals.pop_function_mode()  # a route only looks, and the tape would slow that
         try:
             ready = super().plan(function, args, kwargs)
@@ -169,10 +180,10 @@ class Tape(TorchFunctionMode):
             record = Record(function, obstacle=None if rule else "it has none")
             record.args = self._operand(args, record)
             record.kwargs = {key: self._operand(value, record) for key, value in kwargs.items()}
-            result = function(*args, **kwargs)
+            result = _called(function, args, kwargs)
             self._note(record, args[0] if function is Tensor.__setitem__ else result)
             return result
-        return function(*args, **kwargs)
+        return _called(function, args, kwargs)
 
     def run_op(self, overload: Any, args: Sequence[Any]) -> Any:
         internals.pop_function_mode()

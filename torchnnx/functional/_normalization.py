@@ -10,6 +10,7 @@ from torch import Tensor
 from torchnnx._base.dtypes import FLOATS, HALVES
 from torchnnx._core.gate import spared
 from torchnnx._core.redirection import Ready
+from torchnnx._ops.normalization import cross_entropy as entropy
 from torchnnx._ops.normalization import public as normalization
 from torchnnx.functional._stand_in import FUNCTIONS, stand_in, stands_in
 
@@ -118,3 +119,21 @@ def _along_an_axis(
 
 for _name in ("softmax", "log_softmax"):
     FUNCTIONS[_name] = stand_in(_name, functools.partial(_along_an_axis, _name))
+
+
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Ready[Tensor]:
+    entropy.checked_cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
+    options = size_average, ignore_index, reduce, reduction, label_smoothing
+    return lambda: entropy.cross_entropy(input, target, weight, *options)
+
+
+FUNCTIONS["cross_entropy"] = stand_in("cross_entropy", _cross_entropy, entropy.TARGET_DTYPES)

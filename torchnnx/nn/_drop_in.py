@@ -28,7 +28,7 @@ _RANKED = """
 """
 _OTHERS = """
     Linear Unfold Fold GroupNorm LayerNorm RMSNorm Softmax Softmax2d LogSoftmax MultiheadAttention
-    Upsample UpsamplingNearest2d UpsamplingBilinear2d
+    CrossEntropyLoss Upsample UpsamplingNearest2d UpsamplingBilinear2d
     ReLU ReLU6 LeakyReLU PReLU RReLU ELU CELU SELU GELU SiLU Mish GLU Sigmoid LogSigmoid
     Hardsigmoid Hardswish Hardtanh Tanh Tanhshrink Softplus Softshrink Softsign
 """

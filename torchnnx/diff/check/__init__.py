@@ -1,0 +1,1 @@
+"""`check`, which compares a function's derivatives with finite differences."""
