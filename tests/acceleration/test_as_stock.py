@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import inspect
 import io
 import subprocess
 import sys
+from math import sqrt
 
 import pytest
 import torch
@@ -131,6 +133,44 @@ def test_a_shallow_copy_has_its_own_weights_wherever_it_is_called(hooked):
         assert_close(result, 2 * model(x))
 
 
+class Varied(nn.Module):
+    def __init__(self):
+        super().__init__()
+
+    def forward(self, x, /, shift=1, *rest, scale=2, **more):
+        super().extra_repr()
+        return (x + shift) * scale / sqrt(x.shape[0])
+
+
+@pytest.mark.parametrize("kind", [Varied, nn.MultiheadAttention, nn.ConvTranspose1d])
+def test_a_wrapped_method_looks_like_the_class_s_own(kind):
+    def looks(method):
+        return inspect.getfullargspec(method)[:6], method.__defaults__, method.__name__
+
+    nx.accelerate(kind() if kind is Varied else kind(2, 2, 1))
+    for method in (kind.forward, getattr(nx.nn, kind.__name__, kind).forward):
+        assert hasattr(method, "__wrapped__") and looks(method) == looks(inspect.unwrap(method))
+
+
+def test_a_forward_with_every_kind_of_parameter():
+    model, x = nx.accelerate(Varied()), torch.ones(4)
+    assert model.forward(x, 2, 3, scale=4, other=5).tolist() == [6] * 4
+    traced = torch.fx.symbolic_trace(model)
+    assert traced(x).tolist() == model(x).tolist() == [2] * 4
+
+
+def test_a_later_base_keeps_its_own_call():
+    class Negating(nn.Module):
+        def _call_impl(self, *args):
+            return -super()._call_impl(*args)
+
+    class Both(nn.Identity, Negating):
+        pass
+
+    nx.accelerate(nn.Identity())
+    assert Both()(torch.ones(())) == nx.accelerate(Both())(torch.ones(())) == -1
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -210,6 +250,16 @@ def test_attention_on_nested_tensors(switch):
     x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)])
     actual, expected = (f(x, x, x)[0] for f in (switch(copy.deepcopy(stock)), stock))
     assert_close(actual.unbind(), expected.unbind())
+
+
+def test_a_partly_frozen_encoder_has_second_derivatives():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 8)
+    model.layers[0].requires_grad_(False)
+    padding, weight = torch.eye(2, 3).flip(1) > 0, model.layers[1].self_attn.in_proj_weight
+    y = nx.accelerated()(model)(x, src_key_padding_mask=padding)
+    (slope,) = torch.autograd.grad(y.sin().sum(), weight, create_graph=True)
+    assert torch.autograd.grad(slope.square().sum(), weight)[0].any()
 
 
 def test_a_generator_is_accelerated_only_while_it_runs():

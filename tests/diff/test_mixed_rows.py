@@ -248,3 +248,17 @@ def test_the_penalty_is_that_of_the_summed_output():
     (gradient,) = torch.autograd.grad((x.softmax(0) * x).sum(), x)
     found = nx.gradient_penalty(lambda x: x.softmax(0) * x, x, target=0)
     assert_close(found, gradient.square().sum(1).mean())
+
+
+@pytest.mark.parametrize("join", [torch.add, lambda *both: torch.stack(both, 1)])
+@pytest.mark.parametrize("mix", [lambda v: v.roll(1) ** 2, lambda v: (v - v.mean()) ** 2])
+def test_a_large_scale_elsewhere_hides_nothing(join, mix):
+    x = torch.rand(1024, 2, dtype=torch.float32)
+    with pytest.raises(ValueError, match="mixes the rows"):
+        nx.laplacian(lambda x: join(1e6 * x[:, 0], mix(x[:, 1])), x)
+
+
+def test_a_half_type_hides_nothing():
+    layer, x = torch.nn.Linear(2, 4).float(), torch.rand(64, 2, dtype=torch.float32)
+    with torch.autocast(x.device.type, torch.bfloat16), pytest.raises(ValueError, match="roll"):
+        nx.laplacian(lambda x: layer(x).tanh() + 0.05 * layer(x).roll(1, 0).tanh(), x)

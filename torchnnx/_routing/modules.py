@@ -47,17 +47,24 @@ class Mark:
             return method(module, *args, **kwargs)
 
 
-def _look_for_mark(kind: type, name: str) -> None:
-    method = getattr(kind, name)
+def _look_for_mark(kind: Any, name: str) -> None:
+    found = getattr(kind, name)
 
-    def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        mark = module.__dict__.get("_torchnnx")
-        if mark is None:
-            return method(module, *args, **kwargs)
-        return mark.run(method, module, args, kwargs)
+    @internals.start_no_graph_at
+    def inherited(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(kind, module), name)(*args, **kwargs)
 
-    if unwrapped(method) is method:
-        wrapped = in_place_of(method, wrapper)
+    method = vars(kind).get(name, inherited)
+
+    @internals.start_no_graph_at
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mark = args[0].__dict__.get(MARK) if args and isinstance(args[0], nn.Module) else None
+        return (
+            method(*args, **kwargs) if mark is None else mark.run(method, args[0], args[1:], kwargs)
+        )
+
+    if unwrapped(found) is found:
+        wrapped = in_place_of(found, call)
         vars(wrapped)[MARK] = wrapped.__code__
         setattr(kind, name, wrapped if name == "forward" else internals.start_no_graph_at(wrapped))
 
@@ -102,7 +109,7 @@ def _uses_nested_tensors(module: Any, arguments: dict[str, Any]) -> bool:
         return False
     if arguments.get("src_key_padding_mask") is None or arguments.get("mask") is not None:
         return False
-    tensors = (x, *module.layers[0].parameters())
+    tensors = (x, *module.parameters())
     needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     return not (needs_gradient or internals.transforms_active() or internals.in_dual_level())
 
@@ -110,18 +117,15 @@ def _uses_nested_tensors(module: Any, arguments: dict[str, Any]) -> bool:
 def _keep_nested_path(kind: Any) -> None:
     method, signature = kind.forward, inspect.signature(kind.forward)
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and is_redirected() and not args[0].training:
-            try:
-                arguments = signature.bind(*args, **kwargs).arguments
-            except TypeError:
-                return method(*args, **kwargs)  # which raises it in stock's words
-            if _uses_nested_tensors(args[0], arguments):
-                with unredirected():
-                    return method(*args, **kwargs)
+    @internals.start_no_graph_at
+    def forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        may_leave = not is_dynamo_compiling() and is_redirected() and not args[0].training
+        if may_leave and _uses_nested_tensors(args[0], signature.bind(*args, **kwargs).arguments):
+            with unredirected():
+                return method(*args, **kwargs)
         return method(*args, **kwargs)
 
-    kind.forward = in_place_of(method, lambda *args, **kwargs: forward(*args, **kwargs))
+    kind.forward = in_place_of(method, forward)
 
 
 _WITH_NESTED_PATHS = [nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder]

@@ -64,6 +64,12 @@ def _along(axis: int, values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1 - axis))
 
 
+def _balanced(y: Tensor) -> Tensor:
+    """A cotangent under which an output in large units does not drown the others."""
+    sizes = y.detach().abs().nan_to_num(0, 0).amax(0)
+    return uneven_like(y) / sizes.clamp(1, torch.finfo(y.dtype).max ** 0.5)
+
+
 def _responses(y: Tensor, offset: Tensor, order: int, cotangent: Tensor) -> Tensor:
     """(orders, B, coordinates): a row may read another where only a higher derivative shows it."""
     found = []
@@ -129,7 +135,7 @@ def checked_rows(
     if size < 2 or y.numel() == 0 or offset.numel() == 0:
         return zero
     reads_numbers = variable is not None and variable.can_read_numbers()
-    weights, respond = uneven_like(y), functools.partial(_responses, y, offset, max(order, 1))
+    weights, respond = _balanced(y), functools.partial(_responses, y, offset, max(order, 1))
     rows = torch.arange(size, device=y.device)
     if reads_numbers and scales_apart(
         respond, [weights], [_along(0, rows, y), rows[:, None]], size
@@ -138,23 +144,29 @@ def checked_rows(
     at_rest = respond(torch.zeros_like(y))
 
     def moved(chosen: Tensor, axis: int = 0) -> Tensor:
-        """(orders, B). A row that an infinite slope makes NaN has not moved."""
+        """(orders, B, coordinates). A row that an infinite slope makes NaN has not moved."""
         change = respond(weights * _along(axis, chosen, y)) - at_rest
-        return change.abs().nan_to_num(0).amax(2)
+        return change.abs().nan_to_num(0)
 
     subsets = _subsets(size, y.device)
     changes = torch.stack([moved(chosen) for chosen in subsets.unbind()])
     # What cancels but for rounding, as the batch's maximum does in a stable formula, is no mixing.
-    eps = max(torch.finfo(y.dtype).eps, torch.finfo(offset.dtype).eps)
-    rounding = changes.amax(0).cummax(0).values * (8 * eps * (rows[-1] + 1).sqrt()).clamp(max=0.1)
-    strays = ((changes > rounding) & ~subsets[:, None]).flatten(1).any(1)
+    # A half type's rounding would hide real mixing, and so would another coordinate's large scale.
+    is_double = y.dtype is offset.dtype is torch.float64
+    eps, sizes = (
+        torch.finfo(y.dtype if is_double else torch.float32).eps,
+        changes.amax(0).cummax(0)[0],
+    )
+    scale = torch.minimum(sizes.amax(1, keepdim=True), sizes.amax(2, keepdim=True))
+    rounding = scale * 8 * eps * (rows[-1] + 1).sqrt()
+    strays = ((changes > rounding) & ~subsets[:, None, :, None]).flatten(1).any(1)
     is_mixed = strays.any()
     if reads_numbers and not is_mixed:
         return zero
 
     chosen = subsets.index_select(0, strays.byte().argmax()[None])[0]
     for axis in [axis for axis in range(1, y.ndim) if y.shape[axis] == size]:
-        is_here = is_mixed & ~((moved(chosen, axis) > rounding) & ~chosen).any()
+        is_here = is_mixed & ~((moved(chosen, axis) > rounding) & ~chosen[:, None]).any()
         text = f"{name}: f returned the batch on axis {axis}; expected the batch axis first"
         zero, is_mixed = zero + refuse(is_here, is_here[None], text, [""]), is_mixed & ~is_here
     graph = variable.graph if variable else Dependents(get_gradient_edge(offset).node)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnnx._base.internals import autocast_enabled, has_hooks
+from torchnnx._base.internals import MODULE_CALL, autocast_enabled, has_hooks
 from torchnnx._core.redirection import has_other_modes
 from torchnnx._ops.activation.spec import FUSIBLE_MODULES, fusible_spec
 from torchnnx._routing.modules import unwrapped
@@ -26,7 +26,10 @@ def _callees(kind: Any) -> list[Any]:
     """What a call of such a layer looks up, and a user may have patched."""
     name = FUSIBLE_MODULES.get(kind, "linear").replace("relu6", "hardtanh")
     found = [vars(space).get(name + end) for space in (torch, nn.functional) for end in ("", "_")]
-    return [unwrapped(kind.forward), kind.__call__, *filter(None, found)]
+    return [
+        *[unwrapped(getattr(kind, each)) for each in ("forward", "__call__", MODULE_CALL)],
+        *filter(None, found),
+    ]
 
 
 def _is_original(function: Any) -> bool:

@@ -16,7 +16,7 @@ from torch.fx import Proxy
 from torchnnx import functional
 from torchnnx._base.borrowing import borrowed, in_place_of
 from torchnnx._base.checks import choice
-from torchnnx._base.internals import MODULE_CALL, function_mode_count
+from torchnnx._base.internals import MODULE_CALL, function_mode_count, start_no_graph_at
 from torchnnx._core.redirection import has_other_modes, redirected
 from torchnnx._ops.convolution.public import ALGORITHMS
 from torchnnx._routing.modules import keep_nested_paths
@@ -40,10 +40,10 @@ class DropIn(nn.Module):
 
 
 def _call_or_record(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    first = args[0] if args else next(iter(kwargs.values()), None)
+    proxies = [each for each in (*args, *kwargs.values()) if isinstance(each, Proxy)]
     # A user's subclass is traced through, as it would be with a stock base.
-    if isinstance(first, Proxy) and type(module).__module__ == __package__:
-        tracer: Any = first.tracer
+    if proxies and type(module).__module__ == __package__:
+        tracer: Any = proxies[0].tracer
         return tracer.create_proxy("call_module", tracer.path_of_module(module), args, kwargs)
     return getattr(super(DropIn, module), MODULE_CALL)(*args, **kwargs)
 
@@ -71,19 +71,19 @@ def _on_our_ops(method: Any, has_algorithm: bool) -> Callable[..., Any]:
     algorithms = ALGORITHMS if has_algorithm else ["auto"]
     forms = {each: borrowed(method, **{space: _functions(each)}) for each in algorithms}
 
-    def run(module: Any, args: Any, kwargs: Any) -> Any:
-        algorithm = "auto"
+    def run(args: Any, kwargs: Any) -> Any:
+        module, algorithm = args[0], "auto"
         if has_algorithm:
             algorithm = choice(type(module).__name__, "algorithm", module.algorithm, forms)
         if function_mode_count() and has_other_modes():  # which must see torch's own functions
             with redirected(ACCELERATED[algorithm]):
-                return method(module, *args, **kwargs)
-        return forms[algorithm](module, *args, **kwargs)
+                return method(*args, **kwargs)
+        return forms[algorithm](*args, **kwargs)
 
-    return lambda module, *args, **kwargs: run(module, args, kwargs)
+    return start_no_graph_at(run)
 
 
-def _attention(*args: Any, **kwargs: Any) -> Any:
+def _attention(args: Any, kwargs: Any) -> Any:
     """Only under a mode does stock's method leave out its fused kernel for inference."""
     keep_nested_paths()
     with redirected(CORRECTED):
@@ -102,8 +102,7 @@ def _drop_in(name: str) -> type[nn.Module]:
     stock = getattr(nn, name)
     base = Convolution if name.startswith("Conv") else DropIn
     if stock is nn.MultiheadAttention:
-        call = _attention
-        methods = {"forward": in_place_of(stock.forward, lambda *a, **k: call(*a, **k))}
+        methods = {"forward": in_place_of(stock.forward, _attention)}
     else:
         methods = _methods(stock, base is Convolution)
     return type(name, (base, stock), {"__doc__": f"`torch.nn.{name}`, on our ops.", **methods})
