@@ -335,3 +335,41 @@ def test_second_order_meta_learning(wrap):
         weights = inner_step(weights, rand(5, 1))
     func.functional_call(model, weights, (rand(5, 1),)).sin().sum().backward()
     yield grads(model)
+
+
+@replays(count=1)
+def test_a_pass_from_one_result_leaves_the_others_alone(wrap):
+    a, b, steps = rand(3, requires_grad=True), rand(3, requires_grad=True), []
+    b.register_post_accumulate_grad_hook(lambda _: steps.append(1))
+    f = wrap(lambda x: ((a * x).sin(), (a * x).cos(), ((a * x).detach() * b).sin()))
+    for y in f(rand(3)):
+        yield y.sum().backward(), a.grad, b.grad, len(steps)
+
+
+@replays(count=1)
+def test_views_among_the_results_can_be_changed_in_place(wrap):
+    f = wrap(lambda x: (x.flatten(), *(lambda y: (y[:, :1], y[:, 1:]))(x.sin() * 2)))
+    for _ in range(2):
+        leaf = rand(2, 3, requires_grad=True)
+        flat, first, second = f(x := leaf * 2)
+        yield grad((first * second.clamp_(-1, 1)).sum(), leaf, retain_graph=True)
+        yield grad((flat.relu_() + x.view(-1)).square().sum(), leaf)
+
+
+@replays(count=1)
+def test_a_function_that_frees_its_context(wrap):
+    class Frugal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.cos()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            gradient = cotangent * ctx.slope
+            del ctx.slope
+            return gradient
+
+    f = wrap(lambda x: Frugal.apply(x))
+    for records in (False, False, True):
+        yield grad(f(x := rand(3, requires_grad=True)).sum(), x, create_graph=records)

@@ -321,3 +321,14 @@ def test_our_pde_functions(wrap):
 
     for _ in range(2):
         yield step(rand(5, 2))
+
+
+@replays(count=1)
+def test_an_activation_in_place_has_the_edges_that_it_has_eagerly(wrap):
+    @wrap
+    def f(x):
+        (y := (x * 2).tanh_()).retain_grad()
+        grad(y.sum(), x, create_graph=True)[0].square().sum().backward()
+        return y.grad
+
+    yield f(rand(3, requires_grad=True))

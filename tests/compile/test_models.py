@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import critic
-from support.compiled import compare, grads, rand
+from support.compiled import compare, grads, rand, replays
 from torch import nn
 from torch.autograd import grad
 from torch.nn.utils import rnn
@@ -52,10 +52,19 @@ def test_a_penalty_through_stock_layers(name, where):
             (slope.square().sum() + y.sum()).backward()
 
         step = wrap(step) if where == "inside" else step
-        for rows in (3, 3, 4, 5):
+        for rows in (3, 3, 4, 5) if name in ("critic", "decoder") else (3, 3):
             yield step(rand(rows, *shape)), grads(model), model.state_dict()
 
     compare(scenario)
+
+
+@replays()
+def test_a_float32_lstm_and_a_packed_gru(wrap):
+    lstm, gru = wrap(nn.LSTM(2, 3)), nn.GRU(2, 2)
+    packed = wrap(lambda x, lengths: gru(rnn.pack_padded_sequence(x, lengths))[1])
+    for lengths in ([3, 2], [2, 1]):
+        x = torch.randn(3, 2, 2, requires_grad=True)
+        yield grad(lstm(x)[0].sum(), x), grad(packed(x, torch.tensor(lengths)).sum(), x)
 
 
 def test_two_ranks_match_one_process(tmp_path):

@@ -11,7 +11,10 @@ EXCUSED = "depends on another that has a hook"
 @pytest.mark.filterwarnings("ignore:Using backward.*create_graph", "ignore:Using padding='same'")
 @pytest.mark.parametrize("part", range(PARTS))
 def test_drawn_programs(part, pytestconfig):
-    first, count = pytestconfig.getoption("--first-seed"), pytestconfig.getoption("--cases") // 4
+    first, count = (
+        pytestconfig.getoption("--first-seed"),
+        -(-pytestconfig.getoption("--cases") // PARTS),
+    )
     for seed in range(first + part * count, first + (part + 1) * count):
         refusal = compare(seed)
         assert refusal is None or EXCUSED in refusal, f"program {seed}: {refusal}"

@@ -132,6 +132,14 @@ def reads_an_address(x, world):
     return x * (x.data_ptr() != 0)  # here
 
 
+def writes_to_an_array(x, world):
+    return torch.from_numpy(array := np.zeros(3)).copy_(x), array.tolist()
+
+
+def reads_a_version(x, world):
+    return x * x._version  # here
+
+
 def copies(x, world):
     return copy.deepcopy(x)  # here
 
@@ -177,6 +185,7 @@ CAUSES = {
     advances: "an iterator",
     uses_numpy: "to NumPy",
     reads_an_address: "data_ptr",
+    reads_a_version: "_version",
     copies: "deep-copies",
     is_sparse: "no plain tensor",
     catches: "catches an error",
@@ -291,6 +300,33 @@ def test_a_log_in_the_first_call_alone(wrap):
     f = wrap(Talker())
     for _ in range(3):
         yield f(rand(2))
+
+
+def test_a_tensor_that_writes_to_an_array():
+    def scenario(wrap):
+        f = wrap(writes_to_an_array)
+        yield f(rand(3), None), f(rand(3), None)
+
+    compare(scenario, refusal="NumPy array's memory")
+
+
+def test_a_sparse_gradient_outside():
+    def scenario(wrap):
+        model = wrap(torch.nn.Embedding(4, 2, sparse=True))
+        for loss in [model(torch.tensor([1, i])).sin().sum() for i in range(2)]:
+            yield loss.backward(), model.weight.grad.to_dense()
+
+    compare(scenario, refusal="no plain tensor")
+
+
+def test_a_weight_that_is_frozen_after_its_use():
+    def scenario(wrap):
+        weight = rand(2)
+        f = wrap(lambda: (weight.requires_grad_().sin().sum(), weight.requires_grad_(False))[0])
+        loss = f()
+        yield torch.autograd.grad(loss, weight.requires_grad_())
+
+    compare(scenario, refusal="freezes a tensor")
 
 
 def test_a_subclass():

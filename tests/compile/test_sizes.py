@@ -84,7 +84,13 @@ def test_layouts_that_change_with_the_size(wrap):
 
 
 @pytest.mark.parametrize(
-    "read", [lambda x: 2 * (len(x) > 6), lambda x: len([*x]), lambda x: len(str(x.shape[0]))]
+    "read",
+    [
+        lambda x: 2 * (len(x) > 6),
+        lambda x: len([*x]),
+        lambda x: len(str(x.shape[0])),
+        lambda x: type(len(x)) is int,
+    ],
 )
 def test_a_size_that_python_has_read(read):
     def scenario(wrap):

@@ -190,12 +190,41 @@ def by_odd_tuple(_):
     return lambda: held[0][0], functools.partial(operator.setitem, held[0], 0)
 
 
+def by_member(kind):
+    member, write = holding(Plain())
+    members = kind([member])
+    return lambda: sum(each.value for each in members), write
+
+
+def by_vars_of_an_item(_):
+    member, write = holding(Plain())
+    table = {"key": member}
+    return lambda: sum(vars(table["key"]).values()), write
+
+
+def by_cleared_cache(_):
+    read, write = by_cell(None)
+    cached = functools.cache(read)
+    return lambda: cached(), lambda value: (write(value), cached.cache_clear())
+
+
+def by_sys_modules(patch):
+    _, write = by_import(patch)
+    return lambda: sys.modules["made_up_settings"].value, write
+
+
 def by_builtin(patch):
     patch.setattr(builtins, "a_scale", 1.0, raising=False)
     return lambda: a_scale, functools.partial(setattr, builtins, "a_scale")  # noqa: F821
 
 
 WAYS = {
+    "member": lambda _: by_member(set),
+    "frozen member": lambda _: by_member(frozenset),
+    "vars of an item": by_vars_of_an_item,
+    "cleared cache": by_cleared_cache,
+    "sys.modules": by_sys_modules,
+    "format": lambda _: by_attribute(Plain(), lambda each: float("{0.value}".format(each))),  # noqa: UP030, UP032
     "builtin": by_builtin,
     "ctypes": lambda _: by_attribute(ctypes.c_double(), lambda each: each.value),
     "odd tuple": by_odd_tuple,

@@ -36,8 +36,10 @@ _COMPOSITE = _private("_C.DispatchKey.CompositeImplicitAutograd")
 _has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key")
 _VMAP = _private("_C._functorch.TransformType.Vmap")
 
+base_of = operator.attrgetter("_base")
 version_of = operator.attrgetter("_version")
 address_of = operator.attrgetter("_cdata")  # of the C++ object behind a storage or a generator
+UNGUARDED_ATTRIBUTES = ("_version", "_base")  # of a tensor
 GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 

@@ -11,7 +11,7 @@ from torchnnx._compile import backends, histories
 from torchnnx._compile.errors import Changed, Failed, Refusal
 from torchnnx._compile.graph import Diverged, expect
 from torchnnx._compile.results import Results
-from torchnnx._compile.state.objects import cached_objects
+from torchnnx._compile.state.objects import cached_objects, entries_of, still_holds
 from torchnnx._compile.trial import Trial
 from torchnnx.diff.graph import nodes
 
@@ -42,6 +42,9 @@ class Capture:
         results.write_back(inputs)
         histories.attach(trial, results, owner)
         results.write_histories()
+        _check_arrays(trial, results)
+        for cache, _, path in state.caches:
+            state.ask(functools.partial(still_holds, cache, entries_of(cache)), path)
 
         self._before, self._after = script.before(recorder.writer.inputs), script.after(returned)
         self._generators = list(trial.draws.used.values())
@@ -106,6 +109,16 @@ def _lasting_changes(trial: Trial, results: Results) -> list[str]:
         if not (is_rebinding or change.path.endswith((".grad", ".requires_grad"))):
             paths.append(change.path)
     return paths
+
+
+def _check_arrays(trial: Trial, results: Results) -> None:
+    """A replay has a copy of each array that the function made a tensor of."""
+    kept = {made.value.memory for made in results.made}
+    for memory, (tensor, first) in trial.recorder.borrowed.items():
+        is_changed = memory.writes or not tensor.isclose(first, 0, 0, equal_nan=True).all()
+        if (is_changed or memory in kept) and not trial.is_lenient:
+            cause = "it changes or keeps a tensor that shares a NumPy array's memory"
+            raise Refusal(cause, may_pass=not is_changed)
 
 
 def _conditions(trial: Trial) -> Iterator[_Condition]:

@@ -1,6 +1,7 @@
 """Reads autograd's graph of a trial, and writes the script that gives a replay's results theirs."""
 
 import collections
+import dataclasses
 import gc
 import types
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from torchnnx._base import internals_capture
+from torchnnx._base.internals_capture import LeafNode
 from torchnnx._compile.derivatives import Edge, Level, Source, Template
 from torchnnx._compile.errors import Refusal
 from torchnnx._compile.record.memory import SYMBOLIC, Memory
-from torchnnx._compile.replayed import Saved, with_history
+from torchnnx._compile.replayed import Saved, recorded, with_history
 from torchnnx._compile.results import Made, Results
 from torchnnx._compile.script import HISTORY, as_tuple
 from torchnnx._compile.trial import Trial
@@ -26,6 +28,15 @@ def _as_source(made: Made) -> Source:
     return Source((made.tensor.grad_fn, made.tensor.output_nr), made.tensor, made.name)
 
 
+@dataclasses.dataclass(eq=False)
+class _Part:
+    """Results, the sources that their graph ends at, and its nodes."""
+
+    made: list[Made]
+    ends: dict[Edge, Source]
+    nodes: set[Any]
+
+
 class _Sources:
     """The ends of a trial's graph."""
 
@@ -35,8 +46,11 @@ class _Sources:
         self.leaves: dict[int, tuple[Tensor, str]] = dict(heir.cotangents) if heir else {}
         self.contexts: list[Any] = []  # of the user's Functions on the way
         for each in heir.sources if heir else ():
-            if type(each.edge[0]) is internals_capture.LeafNode:
+            if type(each.edge[0]) is LeafNode:
                 self.leaves[id(each.tensor)] = each.tensor, each.name
+        self._frozen = {
+            id(each.given) for each in trial.inputs.all() if not each.given.requires_grad
+        }
         copied = {each for each, _ in results.copies}
         for each in trial.inputs.all():
             name = trial.script.held(each.place)
@@ -52,25 +66,26 @@ class _Sources:
             return source.name
         return self.leaves.get(id(made.tensor), (None, None))[1]
 
-    def behind(self, root: Any) -> dict[Edge, Source]:
-        found, seen, pending = {}, {root}, [root]
+    def behind(self, made: Made) -> _Part:
+        root = made.tensor.grad_fn
+        part, pending = _Part([made], {}, {root}), [root]
         while pending:
-            node = pending.pop()
+            node: Any = pending.pop()
             if hasattr(node, "run_function"):
                 raise Refusal("its results pass through a checkpoint with use_reentrant=True")
             self.contexts += [node] * is_foreign_function(node)
             for edge in node.next_functions:
+                leaf = id(edge[0].variable) if type(edge[0]) is LeafNode else None
                 if edge in self.edges:
-                    found[edge] = self.edges[edge]
-                elif (
-                    type(edge[0]) is internals_capture.LeafNode
-                    and id(edge[0].variable) in self.leaves
-                ):
-                    found[edge] = Source(edge, *self.leaves[id(edge[0].variable)])
-                elif edge[0] is not None and edge[0] not in seen:
-                    seen.add(edge[0])
+                    part.ends[edge] = self.edges[edge]
+                elif leaf in self.leaves:
+                    part.ends[edge] = Source(edge, *self.leaves[leaf])
+                elif leaf in self._frozen:
+                    raise Refusal("it freezes a tensor that its results depend on")
+                elif leaf is None and edge[0] is not None and edge[0] not in part.nodes:
+                    part.nodes.add(edge[0])
                     pending.append(edge[0])
-        return found
+        return part
 
 
 def _has_hooks(tensor: Tensor) -> bool:
@@ -78,21 +93,65 @@ def _has_hooks(tensor: Tensor) -> bool:
     return any(getattr(tensor, name) for name in names)
 
 
-def _levels(made: list[Made], sources: _Sources) -> Iterator[tuple[list[Made], list[Source]]]:
+def _joined(parts: list[_Part], needs_same_ends: bool) -> list[_Part]:
+    """Results share a node only if their graphs meet, since a pass frees and follows all of it."""
+    joined: list[_Part] = []
+    for part in parts:
+        for other in list(joined):
+            fits = not needs_same_ends or other.ends.keys() == part.ends.keys()
+            if fits and not other.nodes.isdisjoint(part.nodes):
+                joined.remove(other)
+                part = _Part(
+                    other.made + part.made, other.ends | part.ends, other.nodes | part.nodes
+                )
+        joined.append(part)
+    return joined
+
+
+def _levels(made: list[Made], sources: _Sources, is_forward: bool) -> Iterator[_Part]:
     """A result is a source of those that depend on it, so that its caller can use it as one."""
     own = {source.edge: source for source in map(_as_source, made)}
     sources.edges |= own
-    behind = {each: sources.behind(each.tensor.grad_fn) for each in made}
-    while behind:
-        waiting = {_as_source(each).edge for each in behind}
-        level = [each for each in behind if waiting.isdisjoint(behind[each])]
-        merged = {edge: source for each in level for edge, source in behind.pop(each).items()}
-        cut = [own[edge] for edge in merged if edge in own]
-        if any(_has_hooks(each.tensor) for each in cut):
-            raise Refusal("one of its results depends on another that has a hook")
-        if any("BackwardHook" in node.name() for node in nodes(each.edge[0] for each in cut)):
-            raise Refusal("one of its results depends on another that a backward hook precedes")
-        yield level, list(merged.values())
+    parts = [sources.behind(each) for each in made]
+    cut = list({edge: own[edge] for part in parts for edge in part.ends if edge in own}.values())
+    if any(_has_hooks(each.tensor) for each in cut):
+        raise Refusal("one of its results depends on another that has a hook")
+    if any("BackwardHook" in node.name() for node in nodes(each.edge[0] for each in cut)):
+        raise Refusal("one of its results depends on another that a backward hook precedes")
+    while parts:
+        waiting = {_as_source(part.made[0]).edge for part in parts}
+        yield from _joined([part for part in parts if waiting.isdisjoint(part.ends)], is_forward)
+        parts = [part for part in parts if not waiting.isdisjoint(part.ends)]
+
+
+def _views(trial: Trial, results: Results) -> dict[Made, str]:
+    """The results that share memory and are stock's views, as expressions in their bases.
+
+    Made so, they can be changed in place as autograd's own views can.
+    """
+    made = [each for each in results.made if each.tensor.grad_fn is not None]
+    users = collections.Counter(each.value.memory for each in made)
+    shared = [each for each in made if users[each.value.memory] > 1 or each.value.memory.source]
+    if not shared or trial.heir is not None or trial.hooks:
+        return {}
+    roots: list[Any] = [each.tensor.grad_fn for each in made]
+    inner = set(nodes(edge[0] for root in roots for edge in root.next_functions))
+    found = {}
+    for each in shared:
+        base, node = internals_capture.base_of(each.tensor), each.tensor.grad_fn
+        value = None if base is None else trial.recorder.table.find(base)
+        if value is None or node in inner or value.memory in trial.recorder.written:
+            continue
+        steps, own = value.views(), each.value.views()
+        while node is not None and node is not base.grad_fn and not is_foreign_function(node):
+            node = node.next_functions[0][0] if node.next_functions else None
+        is_known = value.memory.source is None or id(base) in trial.state.places
+        if is_known and node is base.grad_fn and own[: len(steps)] == steps:
+            name = results.of(base)
+            found[each] = (
+                results.viewed(name, own[len(steps) :]) if own != steps else f"{name}[...]"
+            )
+    return found
 
 
 def _shared(trial: Trial, results: Results, pending: list[Any]) -> Iterator[Any]:
@@ -122,8 +181,8 @@ def _saved_name(trial: Trial, derived: set[Memory], memory: Memory) -> str:
 def attach(trial: Trial, results: Results, owner: Any) -> None:
     """Adds to the script the tensors that the function made, and their histories."""
     recorder, script, sources = trial.recorder, trial.script, _Sources(trial, results)
-    made = []
-    for each in results.made:
+    made, views = [], _views(trial, results)
+    for each in [each for each in results.made if each not in views]:
         if each.tensor.requires_grad and (name := sources.name_of(each)):
             script.add(HISTORY, f"{each.name} = {name}")
         elif each.tensor.grad_fn is not None:
@@ -136,9 +195,24 @@ def attach(trial: Trial, results: Results, owner: Any) -> None:
     memories = recorder.table.memories if made else ()
     saved = [each for each in memories if each.source or not each.storage.expired()]
     results.write_data(set(saved))
-    if not made:
-        return
-    levels = list(_levels(made, sources))
+    if made:
+        _add_nodes(trial, results, owner, sources, made, saved)
+    for each, expression in views.items():
+        script.add(HISTORY, f"{each.name} = {script.call(recorded, f'lambda: {expression}')}")
+        if each.tensor.retains_grad:
+            script.add(HISTORY, f"{each.name}.retain_grad()")
+
+
+def _add_nodes(
+    trial: Trial,
+    results: Results,
+    owner: Any,
+    sources: _Sources,
+    made: list[Made],
+    saved: list[Memory],
+) -> None:
+    recorder, script = trial.recorder, trial.script
+    levels = list(_levels(made, sources, trial.heir is None))
     derived = {each.value.memory for each in trial.inputs.all() if each.node is not None}
     names = as_tuple(_saved_name(trial, derived, each) for each in saved)
     numbers = as_tuple(map(results.of, recorder.sizes.symbols.values() if recorder.sizes else ()))
@@ -155,7 +229,8 @@ def attach(trial: Trial, results: Results, owner: Any) -> None:
         else:
             trial.state.pin(each)
     users = collections.Counter(each.value.memory for each in made)
-    for members, ends in levels:
+    for part in levels:
+        members, ends = part.made, list(part.ends.values())
         layouts = [each.value.layout for each in members]
         level = Level(template, [*map(_as_source, members)], layouts, ends, owner)
         # Autograd then refuses a change in place, which the others' histories would not show.
@@ -165,7 +240,7 @@ def attach(trial: Trial, results: Results, owner: Any) -> None:
             and trial.heir is None
             for memory in (each.value.memory for each in members)
         ]
-        tensors, names = (as_tuple(each.name for each in part) for part in (members, ends))
+        tensors, names = (as_tuple(each.name for each in some) for some in (members, ends))
         call = script.call(with_history, script.constant(level), kept, tensors, names)
         script.add(HISTORY, f"{tensors} = {call}")
         for each in members:

@@ -1,15 +1,17 @@
 """Sees the calls of torch's by which a function learns or changes something without an op."""
 
-from collections.abc import Sequence
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from torchnnx._base import internals
-from torchnnx._compile.errors import Refusal
+from torchnnx._base import internals, internals_capture
+from torchnnx._compile.errors import USER, Refusal, author_of_frame
 from torchnnx._compile.record.memory import leaves
-from torchnnx._compile.record.tensors import is_ordinary
+from torchnnx._compile.record.tensors import is_ordinary, is_stand_in
 from torchnnx._compile.respelled import RESPELLED
 from torchnnx._core.redirection import CORRECTING, Redirection, Table
 
@@ -32,6 +34,23 @@ _HOOKS = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 _ACCESSORS = {"__get__", "__set__", "__delete__"}
 _WATCHED = {*_READS, *_EXPORTS, *_FROM_LISTS, *_FROM_INTEGERS, *_HOOKS, *_ACCESSORS}
 _WATCHED |= {*RESPELLED, "requires_grad_", "_pack_padded_sequence"}
+
+
+@contextlib.contextmanager
+def _without_mkldnn() -> Iterator[None]:
+    before = internals_capture.mkldnn_enabled()
+    try:
+        internals_capture.set_mkldnn_enabled(False)
+        yield
+    finally:
+        internals_capture.set_mkldnn_enabled(before)
+
+
+def _caller_is_user() -> bool:
+    frame: Any = sys._getframe()
+    while frame.f_globals is globals() or frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return author_of_frame(frame) is USER
 
 
 class Peeks(Redirection):
@@ -60,14 +79,18 @@ class Peeks(Redirection):
             if name == "__format__" and args[0].ndim == 0 and is_ordinary(args[0]):
                 return function(trial.recorder.read(args[0]), *args[1:])
             if name in _EXPORTS:
-                trial.refuse(Refusal(_EXPORTS[name]))
+                # An error's message may show a tensor.
+                trial.refuse(Refusal(_EXPORTS[name], may_pass=name in ("__repr__", "__format__")))
             if (name in _READS or name in _EXPORTS) and is_ordinary(args[0]):
                 return function(trial.recorder.read(args[0]), *args[1:], **kwargs)
             args = self._noted(function, name, args, kwargs)
+        if name == "lstm":  # MKL-DNN's keeps a workspace only in grad mode, which no replay is in
+            with _without_mkldnn():
+                return function(*args, **kwargs)
         result = function(*args, **kwargs)
         if name == "_pack_padded_sequence":  # its backward pass reads these
             with trial.unobserved():
-                trial.recorder.read(result[1])
+                self._read_in_place(result[1])
         return result
 
     def _noted(self, function: Any, name: str, args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
@@ -81,17 +104,25 @@ class Peeks(Redirection):
         elif name in _FROM_INTEGERS:
             for each in (*args[1:], *kwargs.values()):
                 if isinstance(each, Tensor) and each.dtype is torch.int64:
-                    trial.recorder.read(each)
+                    self._read_in_place(each)
         elif args and (place := trial.inputs.place_of(args[0])) is not None:
             self._note_input(place, function, name, args[0])
         elif name == "register_hook" and len(args) == 2:
             return args[0], trial.note_hook(args[1])
         return args
 
+    def _read_in_place(self, tensor: Tensor) -> None:
+        """torch is about to read its memory, which a stand-in lacks."""
+        if is_stand_in(tensor):
+            raise Refusal("torch reads the memory of a tensor whose size varies")
+        self._trial.recorder.read(tensor)
+
     def _note_input(self, place: int, function: Any, name: str, tensor: Tensor) -> None:
         attribute = function.__self__.__name__ if name in _ACCESSORS else name.rstrip("_")
         if attribute == "grad" or (attribute == "requires_grad" and name != "__get__"):
             self._trial.inputs.follow(place, attribute)
+        elif attribute in internals_capture.UNGUARDED_ATTRIBUTES and _caller_is_user():
+            raise Refusal(f"it reads .{attribute} of a tensor that it did not make")
         elif name in ("__set__", "__delete__"):
             raise Refusal(f"it sets .{attribute} of a tensor that it did not make", may_pass=True)
         elif name in _HOOKS and not (name == "retain_grad" and tensor.is_leaf):

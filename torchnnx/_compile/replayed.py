@@ -87,6 +87,11 @@ class Compiled(torch.autograd.Function):
 _apply = super(torch.autograd.Function, Compiled).apply
 
 
+def recorded(make: Any) -> Any:
+    with torch.enable_grad():
+        return make()
+
+
 def with_history(level: Any, saved: Saved, results: Any, sources: tuple[Tensor, ...]) -> Any:
     if not torch.is_grad_enabled():
         with torch.enable_grad():  # which the function has turned on for itself

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchnnx._base import internals, internals_capture
 from torchnnx._compile.errors import Refusal
 from torchnnx._compile.inputs import Input
-from torchnnx._compile.record.memory import SYMBOLIC, Memory, Value
+from torchnnx._compile.record.memory import SYMBOLIC, Memory, Value, View
 from torchnnx._compile.record.recorder import Recorder
 from torchnnx._compile.record.tensors import is_ordinary
 from torchnnx._compile.script import DATA, FLAGS, HISTORY, OBJECTS, WRITES, Script, as_tuple
@@ -137,14 +137,8 @@ class Results:
     def change(self, change: changes.Change) -> None:
         script = self.script
         parts = script.held(change.place), self.of(change.key), self.of(change.value)
-        section = (
-            FLAGS
-            if isinstance(change.key, str)
-            and change.key == "requires_grad"
-            and type(change.value) is bool
-            else OBJECTS
-        )
-        script.add(section, script.call(change.write, *parts))
+        is_flag = change.path.endswith(".requires_grad") and type(change.value) is bool
+        script.add(FLAGS if is_flag else OBJECTS, script.call(change.write, *parts))
 
     def write_back(self, inputs: list[Input]) -> None:
         script, by_memory = self.script, {each.value.memory: each for each in inputs}
@@ -182,19 +176,20 @@ class Results:
                 taken.add(data)
             else:
                 base = memory.source or script.output(writer.node_of(memory.base))
-                data = f"{base}.detach()"
-                for view in value.views():
-                    data = script.call(
-                        view.op,
-                        data,
-                        *map(self._inline, view.args),
-                        *[f"{key}={self._inline(each)}" for key, each in view.kwargs.items()],
-                    )
-                    data += "" if view.index is None else f"[{view.index}]"
+                data = self.viewed(f"{base}.detach()", value.views())
                 data += ".detach()" * (value.view is not None and made.tensor.requires_grad)
             if made.tensor.requires_grad and made.tensor.is_leaf:
                 data += ".requires_grad_()"
             script.add(DATA, f"{made.name} = {data}")
+
+    def viewed(self, expression: str, views: list[View]) -> str:
+        for view in views:
+            options = [f"{key}={self._inline(each)}" for key, each in view.kwargs.items()]
+            expression = self.script.call(
+                view.op, expression, *map(self._inline, view.args), *options
+            )
+            expression += "" if view.index is None else f"[{view.index}]"
+        return expression
 
     def write_histories(self) -> None:
         for each, made in self.copies:

@@ -74,6 +74,9 @@ class Trial:
             result = call(*given) if self.heir is None else self.heir.run(self)
         if caught := self.recorder.refusal or (None if self.is_lenient else self.recorder.raised):
             raise caught
+        has_variables = self.recorder.sizes is not None and self.recorder.may_vary
+        if self._watch.needs_ints and has_variables and self.heir is None:
+            raise self._watch.needs_ints
         return result
 
     @contextlib.contextmanager
@@ -112,13 +115,18 @@ class Trial:
     def undo(self) -> None:
         with internals.without_function_modes(), self.cleanup:
             self.inputs.undo()
+            if self.recorder.only_runs:  # its effects stand, and only its stand-ins must go
+                kept = [part for part in self.state.parts if any(part.changes())]
+                self.state.parts[:] = [p for p in self.state.parts if all(p is not k for k in kept)]
+                self.state.wholes.clear()
             for part in reversed(self.state.parts):
                 part.undo()
             for whole in self.state.wholes:
                 if not (self.is_lenient and whole.is_random):
                     whole.undo()
             self.recorder.undo()
-            self.draws.undo()
+            if not self.recorder.only_runs:
+                self.draws.undo()
         if self.recorder.sizes is not None:
             self.recorder.sizes.close()
 
@@ -151,7 +159,11 @@ class Trial:
 
     def enter_context(self, context: Any) -> None:
         """That of an `autograd.Function`, which may hold a module whose state it reads now."""
-        for name, value in vars(context).items() if self.heir is not None else ():
+        if self.heir is None:
+            return
+        # The template's context must be whole for the next pass.
+        self.cleanup.callback(changes.set_contents, vars(context), None, dict(vars(context)))
+        for name, value in vars(context).items():
             if not isinstance(value, (Tensor, torch.SymInt, tuple)):
                 self.state.root(value, f"ctx.{name}")
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchnnx._base import internals
@@ -115,11 +116,26 @@ class Variants(Opaque):
         if self._heir is None:
             result = self.owner.run(*roots)
         else:
-            capture = self._trial(_Call(roots, given, None), is_lenient=True)
-            result = capture.replay(capture.guards(roots), given)
+            result = self._run_backward(self._heir(given), given)
         if failure is not None:  # so the error was not the function's own
             self._refuse(failure, keeps_captures=False)
         return result
+
+    def _run_backward(self, heir: Any, given: Any) -> Any:
+        """Without a capture. Only a replay can give gradients a history, or repeat a draw."""
+        if torch.is_grad_enabled() or heir.template.draws:
+            capture = self._trial(_Call((), given, None), is_lenient=True)
+            return capture.replay(capture.guards(()), given)
+        with self.owner.lock, contextlib.closing(Trial({}, True, heir, True)) as trial:
+            recorder, trial.recorder.only_runs = trial.recorder, True
+            try:
+                gradients = trial.run((), self.owner.run)
+                with trial.unobserved():
+                    return [recorder.real(recorder.own(each)) for each in gradients]
+            except Refusal as refusal:
+                raise CompileError(f"{self.owner.name}: at {refusal.line}, {refusal}") from None
+            finally:
+                trial.undo()
 
     def _replay(self, roots: Any, given: Any, costs: Any, misses: list[Miss], epoch: int) -> Any:
         if internals.function_mode_enabled():

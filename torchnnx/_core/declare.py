@@ -120,7 +120,9 @@ def in_place(declared: Any) -> Callable[..., Tensor]:
             torch.autograd.graph.increment_version(x)
         untracked = x.data  # a write through it is not counted a second time
         op = declared(untracked, *rest)
-        if is_dense(x):
+        if internals.dispatch_mode_count():  # a capture, which must see an op
+            untracked.copy_(declared.call(untracked, *rest))
+        elif is_dense(x):
             observed(label, op.fill, untracked)
         else:
             untracked.copy_(observed(label, op.compute))

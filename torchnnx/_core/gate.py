@@ -69,9 +69,14 @@ def is_plain(x: Tensor) -> bool:
         internals.function_mode_enabled() and not modes_leave_our_ops_alone()
     ):
         return False
-    if _gate((x,)) is DISPATCH:
+    gate = (
+        _gate_past_watchers
+        if internals.dispatch_mode_count() and internals.is_captured()
+        else _gate
+    )
+    if gate((x,)) is DISPATCH:
         return False
-    return not internals.in_dual_level() or _gate((internals.unpack_dual(x, 0)[1],)) is not DISPATCH
+    return not internals.in_dual_level() or gate((internals.unpack_dual(x, 0)[1],)) is not DISPATCH
 
 
 def observed(label: str, call: Callable[..., T], *args: Any) -> T:

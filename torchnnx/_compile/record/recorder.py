@@ -46,12 +46,14 @@ class Recorder(internals.DispatchMode):
         self.sizes: Sizes | None = None
         self.originals: dict[Memory, Tensor] = {}  # the real tensor of each input
         self.written: dict[Memory, tuple[Tensor, Tensor]] = {}  # inputs, and their old values
+        self.borrowed: dict[Memory, tuple[Tensor, Tensor]] = {}  # NumPy's, and its first values
         self.at_origin: set[Memory] = set()  # inputs whose storage offset must be 0
         self.replaced: dict[int, str] = {}  # the paths of tensors that have a stand-in, by id
         self.refusal: Refusal | None = None  # the first, which the function may have caught
         self.raised: Refusal | None = None  # for an error that an op has raised on its values
         self.corrections: dict[int, Any] = {}  # what Python is to see instead, by the read's number
         self.is_for_one_call = False  # so its reads need no checks
+        self.only_runs = False  # a backward pass whose real gradients are all that is wanted
         self._reads = 0
 
     @classmethod
@@ -71,6 +73,8 @@ class Recorder(internals.DispatchMode):
             with internals.without_function_modes():
                 if self.inherit is not None:
                     args, kwargs = mapped(self.own, (args, kwargs))
+                if self.only_runs:
+                    return self._run_only(op, args, kwargs or {})
                 return handler_of(op)(self, op, args, kwargs or {})
         except Refusal as refusal:
             self.refusal = self.refusal or refusal
@@ -81,6 +85,10 @@ class Recorder(internals.DispatchMode):
             raise
         finally:
             sys.setprofile(profiler)
+
+    def _run_only(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*mapped(self.real, args), **mapped(self.real, kwargs))
+        return args[0] if args and result is self.real(args[0]) else result
 
     def call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return handler_of(op)(self, op, args, kwargs)
@@ -135,7 +143,7 @@ class Recorder(internals.DispatchMode):
 
     def real(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
-            return carried(argument).get("real", argument)
+            return carried(argument)["real"] if is_stand_in(argument) else argument
         return self.need_sizes().number(argument) if isinstance(argument, SYMBOLIC) else argument
 
     def own(self, argument: Any) -> Any:

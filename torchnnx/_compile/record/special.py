@@ -71,7 +71,10 @@ def _constant(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:
     node = recorder.writer.emit(aten.clone.default, (node,), {}, node.meta["val"])
     if node.meta["val"].key() != layout.key():  # as from a slice of an array
         node = recorder.writer.copy(node, layout)
-    return recorder.tensor_for(new_value(layout, node), tensor)
+    value = new_value(layout, node)
+    if not tensor.untyped_storage().resizable():
+        recorder.borrowed[value.memory] = tensor.data, kept
+    return recorder.tensor_for(value, tensor)
 
 
 def _lazy_zeros(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:

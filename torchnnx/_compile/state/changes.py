@@ -173,7 +173,7 @@ class Whole(NamedTuple):
 
 def contents_of(value: Any) -> Any:
     """Of a set or a buffer, as a value that can be compared."""
-    if isinstance(value, set):
+    if isinstance(value, set | frozenset):
         return frozenset(value)
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.strides, value.tobytes()
@@ -190,7 +190,7 @@ def whole_of(value: Any, path: str) -> Whole:
         else:
             value[:] = kept
 
-    kept = value.copy() if isinstance(value, np.ndarray | set) else value[:]
+    kept = value.copy() if isinstance(value, np.ndarray | set | frozenset) else value[:]
     return Whole(lambda: contents_of(value), restore, contents_of(value), path)
 
 

@@ -1,6 +1,8 @@
 """What a function's bytecode can read."""
 
 import dis
+import itertools
+import re
 import weakref
 from types import CodeType
 from typing import NamedTuple
@@ -14,6 +16,7 @@ _ATTRIBUTE_OPS = {
     "DELETE_ATTR",
     "IMPORT_FROM",
 }
+_COMPARING = {"IS_OP", "COMPARE_OP", "BUILD_TUPLE", "BUILD_LIST"}
 # With one of these, code can reach attributes that it does not name.
 _OPENERS = {
     "vars",
@@ -33,6 +36,7 @@ class Names(NamedTuple):
     attributes: tuple[str, ...]
     imports: tuple[str, ...]
     reaches_unnamed: bool
+    tests_for_int: bool  # by `type`, which a size that varies would fail
 
 
 _known: "weakref.WeakKeyDictionary[CodeType, Names]" = weakref.WeakKeyDictionary()
@@ -50,7 +54,16 @@ def names_in(code: CodeType) -> Names:
         # As in `self.__dict__["_parameters"]`.
         texts = [each for each in code.co_consts if type(each) is str and each.isidentifier()]
         attributes = (*named_by(_ATTRIBUTE_OPS), *(texts if reaches_unnamed else ()))
-        names = Names(named_by(_GLOBAL_OPS), attributes, named_by({"IMPORT_NAME"}), reaches_unnamed)
+        strings = [each for each in code.co_consts if type(each) is str]
+        if "format" in attributes:  # as in "{0.scale}"
+            attributes += tuple(re.findall(r"\.(\w+)(?=[^{}]*})", " ".join(strings)))
+        imports = named_by({"IMPORT_NAME"})
+        if not {"import_module", "modules", "__import__"}.isdisjoint(code.co_names):
+            imports += tuple(strings)
+        pairs = itertools.pairwise(steps)
+        compares = any(a == ("LOAD_GLOBAL", "int") and b[0] in _COMPARING for a, b in pairs)
+        tests_for_int = "type" in named_by(_GLOBAL_OPS) and compares
+        names = Names(named_by(_GLOBAL_OPS), attributes, imports, reaches_unnamed, tests_for_int)
         _known[code] = names
     return names
 

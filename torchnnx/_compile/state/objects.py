@@ -45,14 +45,23 @@ def viewed(view: Any) -> Any:
     return gc.get_referents(view)[0]
 
 
-def cached_objects(cache: Any) -> list[Any]:
-    """What an `lru_cache` holds that can change. Nothing but the collector can look inside."""
+def entries_of(cache: Any) -> list[Any]:
+    """The results of an `lru_cache`, and perhaps its keys. Only the collector can look inside."""
     held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
     if cache.cache_info().maxsize is None:
         held = [value for each in held if type(each) is dict for value in each.values()]
     else:  # its entries are listed one by one, beside its own dict of them
         held = [each for each in held if not (type(each) is dict and _has_entries(each))]
-    held = [part for each in held for part in (each if type(each) is tuple else (each,))]
+    return [part for each in held for part in (each if type(each) is tuple else (each,))]
+
+
+def still_holds(cache: Any, entries: list[Any]) -> bool:
+    return set(map(id, entries_of(cache))).issuperset(map(id, entries))
+
+
+def cached_objects(cache: Any) -> list[Any]:
+    """Those that can change."""
+    held = entries_of(cache)
     fixed: Any = (
         *changes.ATOMS,
         type,
@@ -87,6 +96,9 @@ def _buffer(state: "State", value: Any, access: Access) -> None:
     place = state.note(value, access, TYPE, type(value))
     state.wholes.append(whole := changes.whole_of(value, access.path))
     state.row(Access(CALL, place, changes.contents_of, access.path), EQUALS, whole.before)
+    for member in value if isinstance(value, set | frozenset) else ():
+        if type(member) not in changes.ATOMS:
+            state.root(member, f"a member of {access.path}")
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         state.derive(value, np.ndarray.tolist, access.path)
 
@@ -185,7 +197,7 @@ _BY_KIND: dict[type, Any] = {
     **dict.fromkeys(_VIEWS, _holding(viewed)),
     **dict.fromkeys((staticmethod, classmethod), _with_parts("__func__")),
     **dict.fromkeys(changes.RANDOM_KINDS, _other_generator),
-    **dict.fromkeys((np.ndarray, set, bytearray, array.array), _buffer),
+    **dict.fromkeys((np.ndarray, set, frozenset, bytearray, array.array), _buffer),
     **dict.fromkeys((types.BuiltinFunctionType, types.MethodWrapperType), _builtin),
     **dict.fromkeys((operator.attrgetter, operator.methodcaller), _getter),
     object: _instance,

@@ -5,6 +5,7 @@ other threads, and outside a trial, they do what the builtins do.
 """
 
 import builtins
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,12 @@ def _noting(builtin: Callable[..., Any]) -> Callable[..., Any]:
     return shadow
 
 
+def _vars(*args: Any) -> Any:
+    if args and here.read_attribute:
+        here.read_attribute(args[0], "__dict__")
+    return vars(*args) if args else sys._getframe(1).f_locals
+
+
 def _len(value: Any, /) -> Any:
     return value.shape[0] if type(value) is Tensor and value.ndim else len(value)
 
@@ -43,7 +50,7 @@ def _isinstance(value: Any, kind: Any, /) -> bool:
 
 BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _SHADOWS: dict[str, Callable[..., Any]] = {name: _noting(vars(builtins)[name]) for name in BY_NAME}
-_SHADOWS |= {"len": _len, "isinstance": _isinstance}
+_SHADOWS |= {"vars": _vars, "len": _len, "isinstance": _isinstance}
 NAMES = tuple(_SHADOWS)
 _users: dict[tuple[int, str], int] = {}
 _lock = threading.Lock()

@@ -26,8 +26,8 @@ from torchnnx._compile.state.objects import dict_of, is_pythons, viewed, visit_o
 
 _OUR_TOOLS = "torchnnx._"  # the modules whose classes nobody patches
 _MOST_VALUES = 200_000
-_VALUES: Any = (*changes.ATOMS, torch.device, torch.Size, slice, frozenset, np.generic, np.dtype)
-_ONLY_ITSELF = (enum.Enum, logging.Logger, io.IOBase, types.CodeType, torch.dtype)
+_VALUES: Any = (*changes.ATOMS, torch.device, torch.Size, slice, np.number, np.bool_, np.dtype)
+_ONLY_ITSELF = (logging.Logger, io.IOBase, types.CodeType, torch.dtype)
 
 
 class Opaque:
@@ -107,8 +107,10 @@ class State:
             self._read(namespace._replace(is_shallow=False, path=""), name)
 
     def read_attribute(self, owner: Any, name: str) -> None:
-        """One whose name the code has computed."""
-        if id(owner) in self.places:
+        """One whose name the code has computed, or all of them."""
+        if name == "__dict__":
+            self.open(owner)
+        elif id(owner) in self.places:
             bases = owner.__mro__ if isinstance(owner, type) else ()
             scope = vars(owner) if isinstance(owner, types.ModuleType) else owner
             for each in (scope, *bases, *type(owner).__mro__):
@@ -152,8 +154,13 @@ class State:
             return self._visit_tensor(value, access)
         elif value is guards.MISSING or issubclass(kind, (Opaque, *_ONLY_ITSELF)):
             self.row(access, IS, value)
+        elif issubclass(kind, enum.Enum):
+            self.visit_attributes(value, self.note(value, access, IS, value))
         elif issubclass(kind, _VALUES):
-            self.row(access, guards.EQUALS, value)
+            place = self.row(access, guards.EQUALS, value)
+            if is_pythons(kind):
+                self.found[place] = self.given[place] = value
+                self.visit_attributes(value, place)
         elif issubclass(kind, tuple):
             return self._visit_tuple(value, access)
         elif issubclass(kind, dict):
@@ -233,6 +240,8 @@ class State:
             path = f"{access.path}[{key!r}]" if is_plain else f"{access.path}[...]"
             path = f"{access.path.rpartition('.')[0]}.{key}" if is_modules else path
             self._item(value, place, key, path)
+        if isinstance(value, collections.defaultdict):
+            self.attribute(place, "default_factory")
         if type(value) is not base:
             self.visit_attributes(value, place)
 

@@ -89,6 +89,7 @@ class Watch:
         """`functions` may run, though the state does not lead to them."""
         self._state, self._observer, self._functions = state, observer, functions
         self.is_paused = False
+        self.needs_ints: Refusal | None = None
         # By the ids of code and of its globals: the code, and what each call of it needs.
         self._entered: dict[tuple[int, int], tuple[CodeType, Any]] = {}
         self._torchs: set[int] = set()  # the ids of the code that is torch's or ours
@@ -176,8 +177,11 @@ class Watch:
                 set(names.globals) & vars(builtins).keys() - _BUILTINS, vars(builtins)
             )
             self._nested.update(nested_in(code))
-            for name in {part for each in names.imports for part in (each, each.partition(".")[0])}:
-                state.root(sys.modules.get(name), name)
+            if names.tests_for_int:
+                self.needs_ints = Refusal("it asks for the type of what may be a size")
+            imported = {part for each in names.imports for part in (each, each.partition(".")[0])}
+            for name in imported & sys.modules.keys():
+                state.root(sys.modules[name], name)
             # Python 3.10 copies its note of these back into the cells, which may have changed.
             _ = code.co_freevars and frame.f_locals
         for name in shadowed:
