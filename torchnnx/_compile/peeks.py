@@ -60,8 +60,8 @@ class Peeks(Redirection):
         super().__init__(Table({}, CORRECTING))
         self._trial = trial
 
-    def let_past(self, call: Any) -> None:
-        pass
+    def let_past(self, call: Any) -> Any:
+        return call
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

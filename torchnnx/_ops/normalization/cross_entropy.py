@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchnnx._base.checks import check_tensor, choice, describe, integer, number, reduction_of
 from torchnnx._base.dtypes import FLOATS, in_float32_under_autocast, widened
+from torchnnx._core.remembered import remembered
 from torchnnx._ops.activation.channels import channel_sum
 from torchnnx._ops.normalization.normalize import softmax_sparing_input
 from torchnnx._ops.normalization.surprise import LOG_SOFTMAX, picked, surprise
@@ -18,6 +19,7 @@ def _under_autocast(*tensors: Any) -> list[Any]:
     return [in_float32_under_autocast(each, "cpu", "cuda", "mps", "xpu") for each in tensors]
 
 
+@remembered(tensors=3)
 def checked_cross_entropy(
     x: Any, target: Any, weight: Any, ignore_index: Any, reduction: Any, label_smoothing: Any
 ) -> None:
