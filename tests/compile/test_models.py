@@ -67,6 +67,19 @@ def test_a_float32_lstm_and_a_packed_gru(wrap):
         yield grad(lstm(x)[0].sum(), x), grad(packed(x, torch.tensor(lengths)).sum(), x)
 
 
+@replays()
+def test_lengths_that_torch_writes_without_an_op(wrap):
+    @wrap
+    def f(x):
+        lengths = rnn.pad_packed_sequence(rnn.pack_padded_sequence(x, [4, 2]))[1]
+        return lengths, nn.functional.ctc_loss(
+            x.log_softmax(-1), torch.tensor([1, 2, 1]), (4, 3), (2, 1)
+        )
+
+    for _ in range(2):
+        yield f(rand(4, 2, 3))
+
+
 def test_two_ranks_match_one_process(tmp_path):
     environment = {
         **os.environ,

@@ -329,6 +329,27 @@ def test_a_weight_that_is_frozen_after_its_use():
     compare(scenario, refusal="freezes a tensor")
 
 
+def as_numbers(x):
+    numbers: list[float] = x.tolist()
+    return x * numbers[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "refusal"),
+    [
+        (lambda: torch.jit.script(as_numbers), "tolist() in TorchScript"),
+        (lambda: lambda x: lambda y=x * 2: y, "a new function"),
+    ],
+)
+def test_values_that_no_op_carries(make, refusal):
+    def scenario(wrap):
+        f = wrap(make())
+        for result in (f(rand(2)), f(rand(2))):
+            yield result() if callable(result) else result
+
+    compare(scenario, refusal=refusal)
+
+
 def test_a_subclass():
     class Own(torch.Tensor):
         @classmethod

@@ -52,6 +52,10 @@ def innermost_is_vmap() -> bool:
     return _innermost_transform().key() == _VMAP
 
 
+def script_methods(module: Any) -> list[Any]:
+    return [module._get_method(name) for name in module._method_names()]
+
+
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """The op in terms of others, if it has no kernel of its own."""
     try:

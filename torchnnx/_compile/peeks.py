@@ -30,10 +30,11 @@ _EXPORTS = {
 # These read the one-element tensors in their lists, and those their integer tensors.
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
 _FROM_INTEGERS = {"tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu", "_pad_packed_sequence"}
+_FILL_CONSTANTS = {"ctc_loss", "_pad_packed_sequence"}  # tensors of lengths
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 _ACCESSORS = {"__get__", "__set__", "__delete__"}
 _WATCHED = {*_READS, *_EXPORTS, *_FROM_LISTS, *_FROM_INTEGERS, *_HOOKS, *_ACCESSORS}
-_WATCHED |= {*RESPELLED, "requires_grad_", "_pack_padded_sequence"}
+_WATCHED |= {*RESPELLED, *_FILL_CONSTANTS, "requires_grad_", "_pack_padded_sequence"}
 
 
 @contextlib.contextmanager
@@ -87,7 +88,12 @@ class Peeks(Redirection):
         if name == "lstm":  # MKL-DNN's keeps a workspace only in grad mode, which no replay is in
             with _without_mkldnn():
                 return function(*args, **kwargs)
-        result = function(*args, **kwargs)
+        blanks = trial.recorder.blanks
+        before, blanks.are_constants = blanks.are_constants, name in _FILL_CONSTANTS
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            blanks.are_constants = before
         if name == "_pack_padded_sequence":  # its backward pass reads these
             with trial.unobserved():
                 self._read_in_place(result[1])

@@ -105,14 +105,18 @@ class Results:
             return f"[{', '.join(map(self.of, value))}]"
         if kind is dict:
             return f"{{{', '.join(f'{self.of(k)}: {self.of(v)}' for k, v in value.items())}}}"
-        if kind is np.ndarray and not value.dtype.hasobject:
+        if kind is np.ndarray and not (
+            value.dtype.hasobject or id(value.base) in self._state.places
+        ):
             return f"{script.constant(value.copy())}.copy()"
         if kind is set:
             return script.call(set, as_tuple(map(self.of, value)))
         if kind is slice:
             return script.call(slice, *map(self.of, (value.start, value.stop, value.step)))
-        if kind is types.FunctionType and not value.__closure__:
-            return script.constant(value)
+        if kind is types.FunctionType:
+            held = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+            if not any(held):
+                return script.constant(value)
         base: Any = next(each for each in kind.__mro__ if not is_pythons(each))
         if kind is collections.defaultdict:
             return script.call(kind, self.of(value.default_factory), self._object(dict(value)))
@@ -127,7 +131,8 @@ class Results:
             cause = f"it makes a {type(tensor).__name__} that is not a plain tensor"
             raise Refusal(cause, may_pass=True, is_silent=internals.is_older_batched(tensor))
         name = self._names[id(tensor)] = f"tensor_{len(self.made)}"
-        self.made.append(Made(name, tensor, self._recorder.known_value(self._recorder.own(tensor))))
+        recorder, own = self._recorder, self._recorder.own(tensor)
+        self.made.append(Made(name, tensor, recorder.settled(recorder.known_value(own), own)))
         if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
             self.script.add(OBJECTS, f"{name}.grad = {self.of(tensor.grad)}")
         if attributes := {k: v for k, v in vars(tensor).items() if not changes.is_torchs_note(k)}:

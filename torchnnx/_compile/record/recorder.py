@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchnnx._base import internals, internals_capture
 from torchnnx._compile.errors import Refusal
+from torchnnx._compile.record.blanks import Blanks
 from torchnnx._compile.record.draws import Draws
 from torchnnx._compile.record.memory import (
     SYMBOLIC,
@@ -44,6 +45,7 @@ class Recorder(internals.DispatchMode):
         self.writer, self.table, self.draws = Writer(), Table(), draws
         self.may_vary, self._earlier = may_vary, earlier
         self.sizes: Sizes | None = None
+        self.blanks = Blanks()
         self.originals: dict[Memory, Tensor] = {}  # the real tensor of each input
         self.written: dict[Memory, tuple[Tensor, Tensor]] = {}  # inputs, and their old values
         self.borrowed: dict[Memory, tuple[Tensor, Tensor]] = {}  # NumPy's, and its first values
@@ -152,7 +154,24 @@ class Recorder(internals.DispatchMode):
         return self.inherit(argument)
 
     def _operand(self, argument: Any) -> Any:
-        return self.value_of(argument) if isinstance(argument, Tensor) else argument
+        return (
+            self.settled(self.value_of(argument), argument)
+            if isinstance(argument, Tensor)
+            else argument
+        )
+
+    def settled(self, value: Value, tensor: Tensor) -> Value:
+        """The value of a tensor that is about to be read, and that may have been filled unseen."""
+        memory = value.memory
+        if memory in self.blanks.memories and self.blanks.was_filled(memory, self.real(tensor)):
+            layout = memory.base.layout
+            if not self.blanks.memories[memory] or layout.is_symbolic():
+                raise Refusal("it uses a tensor that was filled through its address")
+            numbers = tensor.detach().as_strided(layout.shape, layout.strides, 0).clone()
+            node = self.writer.placeholder(self.constant(numbers), layout)
+            memory.base.node = self.writer.emit(aten.clone.default, (node,), {}, layout)
+            memory.writes += 1
+        return value
 
     def run(self, op: Any, args: Any, kwargs: Any, reads_values: bool = False) -> Any:
         """An op that changes nothing. Its results' sizes depend on values if it `reads_values`."""
@@ -222,7 +241,7 @@ class Recorder(internals.DispatchMode):
             read, self._reads = self._reads, self._reads + 1
             if read in self.corrections:
                 real = torch.full_like(real, self.corrections[read])
-            self.writer.expect(self.value_of(tensor), real.item(), read)
+            self.writer.expect(self._operand(tensor), real.item(), read)
         elif real.is_floating_point() and 0 < real.numel() <= _FEW_ELEMENTS:
             real = torch.stack([self.read(row) for row in self.call(aten.unbind.int, tensor)])
         elif real.numel():
@@ -232,7 +251,7 @@ class Recorder(internals.DispatchMode):
         return real
 
     def prepare_write(self, tensor: Tensor, arguments: list[Any]) -> Value:
-        value = self.value_of(tensor)
+        value = self._operand(tensor)
         if (original := self.originals.get(value.memory)) is None:
             return value
         # Only a tensor that is no view can be taken out of the graph again.

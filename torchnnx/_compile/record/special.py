@@ -10,7 +10,7 @@ from torch import Tensor
 from torchnnx._base import internals_capture
 from torchnnx._base.internals import schema_of
 from torchnnx._compile.errors import Refusal
-from torchnnx._compile.record import writes
+from torchnnx._compile.record import blanks, writes
 from torchnnx._compile.record.memory import Layout, extent, leaves, mapped, new_value
 from torchnnx._ops.normalization.running import blend_by_parts
 
@@ -75,6 +75,12 @@ def _constant(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:
     if not tensor.untyped_storage().resizable():
         recorder.borrowed[value.memory] = tensor.data, kept
     return recorder.tensor_for(value, tensor)
+
+
+def _blank(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:
+    tensor = recorder.run(op, args, kwargs)
+    recorder.blanks.add(recorder.value_of(tensor).memory, recorder.real(tensor))
+    return tensor
 
 
 def _lazy_zeros(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:
@@ -180,6 +186,7 @@ def _batch_norm(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:
 _BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(_QUESTIONS, _question),
     **dict.fromkeys(_SIZED_BY_VALUES, _sized_by_values),
+    **dict.fromkeys(blanks.MAKERS, _blank),
     **dict.fromkeys(("detach", "alias"), _alias),
     **dict.fromkeys(("equal", "allclose"), _equal),
     **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), _batch_norm),
@@ -203,7 +210,8 @@ def handler_of(op: Any) -> Handler:
         return _refused
     if op is torch.ops.torchnnx.blend.default:
         return _in_parts(blend_by_parts)
-    if op.namespace in ("aten", "prim") and op.overloadpacket.__name__ in _BY_NAME:
+    is_named = op.namespace in ("aten", "prim") and op.overloadpacket.__name__ in _BY_NAME
+    if is_named and not any(each.is_out for each in schema_of(op).arguments):
         return _BY_NAME[op.overloadpacket.__name__]
     if (kernel := internals_capture.composite_kernel(op)) is not None:  # as met in inference mode
         return _in_parts(kernel)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from torchnnx._base import internals_capture
 from torchnnx._base.internals_capture import address_of
 from torchnnx._compile.errors import USER, Refusal, author_of
 from torchnnx._compile.state import changes
@@ -103,7 +104,19 @@ def _buffer(state: "State", value: Any, access: Access) -> None:
         state.derive(value, np.ndarray.tolist, access.path)
 
 
+def _check_script(function: Any, path: str) -> None:
+    if function.inlined_graph.findNode("prim::tolist") is not None:  # which is no op
+        raise Refusal(f"{path} calls tolist() in TorchScript")
+
+
+def _script_function(state: "State", value: Any, access: Access) -> None:
+    _check_script(value, access.path)
+    state.note(value, access, IS, value)
+
+
 def _script(state: "State", value: Any, access: Access) -> None:
+    for method in internals_capture.script_methods(value):
+        _check_script(method, access.path)
     state.note(value, access, TYPE, type(value))
     state.derive(value, changes.script_attributes, access.path)
     state.wholes.append(changes.whole_of_script(value, access.path))
@@ -186,6 +199,7 @@ _BY_KIND: dict[type, Any] = {
     types.CellType: _cell,
     torch.Generator: _torch_generator,
     torch.ScriptModule: _script,
+    torch.jit.ScriptFunction: _script_function,
     torch.fx.Proxy: _traced,
     _CACHE: _cache,
     types.MethodType: _with_parts("__func__", "__self__"),
