@@ -158,6 +158,25 @@ def test_sizes_may_depend_on_values():
     assert calls_to_torch(program, [x]) == ["aten.nonzero.default"]
 
 
+def test_a_size_that_varies_may_be_broadcast():
+    def function(x, y):
+        return x[3:] * y, y.index_put((torch.arange(len(y)),), x[3:])
+
+    replayed, y = torchnnx.compile(function, strict=True), random(6, 3)
+    for rows in (9, 4, 4, 9):
+        x = random(20, 3)[:rows]
+        torch.testing.assert_close(replayed(x, y), function(x, y))
+
+
+def test_complex_and_conjugate_tensors_go_back_to_torch():
+    def function(x):
+        z = torch.fft.rfft(x, dim=0)
+        filled = torch.full_like(z, 2).slice_scatter(z[:1], 0, 0, 1)
+        return (z * z.conj() * z).imag, z.conj().imag, torch.zeros_like(z) + filled
+
+    assert_replays(function, random(4, 3), is_native=False)
+
+
 def test_a_float_input_needs_no_new_plan():
     graph = graph_of(lambda x: x * 2.0, x := random(5))
     first, product, _ = graph.nodes

@@ -18,7 +18,8 @@ import torchnnx
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 DTYPES += [torch.float16, torch.complex128]
-# Relative to the largest value of a result, since its small values may be differences.
+# Relative to a result's largest value, and at least to 1, the size of the samples: a small value may
+# be a difference, as the gradient of `normalize` along an axis of one element is.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.complex64: 1e-4}
 
 
@@ -64,7 +65,7 @@ def compare(results, expected, dtype, has_values):
         elif is_real(each) and each.layout is torch.strided and each.numel():
             share = max(TOLERANCES.get(each.dtype, 1e-10), TOLERANCES.get(dtype, 0))
             size = each.detach().to(torch.complex128).abs().nan_to_num(0, 0, 0).max().item()
-            close = {"rtol": share, "atol": share * max(size, 1e-3), "equal_nan": True}
+            close = {"rtol": share, "atol": share * max(size, 1), "equal_nan": True}
             torch.testing.assert_close(result, each, **close)
             assert result.requires_grad == each.requires_grad
         elif isinstance(each, torch.Tensor | int | float):

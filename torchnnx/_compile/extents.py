@@ -94,3 +94,12 @@ def overlaps(sizes: Sizes, strides: Sizes) -> bool:
             return 0 not in sizes
         reach += (size - 1) * stride
     return False
+
+
+def broadcast_step(size: Size, stride: Size, target: Size) -> Size:
+    """A size that varies may be 1 in every call that passes the graph's checks."""
+    if size == target or not is_symbolic(size):
+        return 0 if size == 1 else stride
+    import sympy
+
+    return stride * sympy.Min(1, size - 1)

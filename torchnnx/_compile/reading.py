@@ -181,7 +181,8 @@ class _Reader:
         for node in reversed(self.graph.nodes):
             is_view = is_op(node.op) and signature_of(node.op).is_view
             if is_view and any(value.is_returned for value in node.results):
-                next(node.reads()).is_returned = True
+                for value in values_in(node.args[:1]):
+                    value.is_returned = True
 
 
 def read(source: fx.Graph) -> Graph:

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from torchnnx._compile.extents import Sizes, dense_strides, memory_order
+from torchnnx._compile.extents import Sizes, broadcast_step, dense_strides, memory_order
 from torchnnx._compile.graph import Layout, Node, Value, View
 from torchnnx._compile.schemas import all_arguments
 
@@ -53,7 +53,9 @@ def broadcast(view: View, sizes: Sizes) -> View:
     require(len(sizes) >= len(view.sizes))
     if view.sizes == sizes:
         return view
-    return view.strided(sizes, (0,) * (len(sizes) - len(view.sizes)) + view.steps)
+    added = len(sizes) - len(view.sizes)
+    steps = map(broadcast_step, view.sizes, view.strides, sizes[added:])
+    return view.strided(sizes, (*[0] * added, *steps))
 
 
 def dense_like(view: View, dtype: torch.dtype | None = None) -> Layout:

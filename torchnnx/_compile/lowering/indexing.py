@@ -33,7 +33,9 @@ def _advanced(builder: Builder, table: Layout, given: Sequence[Any], wraps: bool
     require(0 < len(indexed) <= _MOST_INDICES and len(given) <= len(table.sizes))
     rank = max(len(index.sizes) for index in indexed.values())
     padded = [(1,) * (rank - len(index.sizes)) + index.sizes for index in indexed.values()]
-    common = tuple([next((n for n in sizes if n != 1), 1) for sizes in zip(*padded, strict=True)])
+    choices = [set(sizes) - {1} or {1} for sizes in zip(*padded, strict=True)]
+    require(all(len(each) == 1 for each in choices))  # of two that vary, either may be 1
+    common = tuple([each.pop() for each in choices])
     others = [axis for axis in range(len(table.sizes)) if axis not in indexed]
     at = min(indexed) if max(indexed) - min(indexed) < len(indexed) else 0
 

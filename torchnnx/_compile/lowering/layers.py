@@ -13,7 +13,7 @@ import torch
 
 from torchnnx._base.activation_table import ROWS
 from torchnnx._compile.graph import Layout, Value, View
-from torchnnx._compile.lowering.builder import Builder, Operand, Rule, require
+from torchnnx._compile.lowering.builder import Builder, Operand, Rule, broadcast, require
 from torchnnx._compile.lowering.products import multiply
 from torchnnx._compile.lowering.reductions import reduce
 from torchnnx._compile.lowering.terms import Scope, Term
@@ -42,8 +42,8 @@ def _declared(rule: Rule, name: str, builder: Builder, layout: Layout, *args: An
 
 def _along(values: View, dim: int, layout: Layout) -> View:
     """A vector of one element, or of one per channel, in the result's shape."""
-    strides = [values.steps[0] * (axis == dim) for axis in range(len(layout.sizes))]
-    return values.strided(layout.sizes, tuple(strides))
+    sizes = [values.sizes[0] if axis == dim else 1 for axis in range(len(layout.sizes))]
+    return broadcast(values.strided(tuple(sizes), values.strides * len(sizes)), layout.sizes)
 
 
 def _derivative(z: Term, formula: Any, order: int, multipliers: Sequence[Any] = ()) -> Operand:

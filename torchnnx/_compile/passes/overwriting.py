@@ -33,7 +33,7 @@ def overwrite(graph: Graph) -> None:
         is_free = old in own and last_reader[old] is node and [*node.reads()].count(old) == 1
         if type(node.op) is not str:
             own.difference_update(node.reads())
-        elif node.op != "constant":
+        elif node.op not in ("constant", "full", "zero"):
             own.update([value for value in node.results if not value.is_returned])
         node.args = replacements.apply(node.args)
         if is_free and (start := _start(node)):

@@ -110,7 +110,7 @@ class Planned:
         for node in self.graph.nodes:
             if node.op == "constant":
                 continue
-            if type(node.op) is str:
+            if type(node.op) is str and node.op not in ("full", "zero"):  # these two are complex
                 calls = calls_of(node)
             elif recording.is_recorded(node):
                 calls = [recording.call_of(node, bind)]
