@@ -18,8 +18,8 @@ import torchnnx
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 DTYPES += [torch.float16, torch.complex128]
-# Relative to a result's largest value, and at least to 1, the size of the samples: a small value may
-# be a difference, as the gradient of `normalize` along an axis of one element is.
+# Relative to a result's largest value, and at least to 1, the size of the samples: a small value
+# may be a difference, as the gradient of `normalize` along an axis of one element is.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.complex64: 1e-4}
 
 
