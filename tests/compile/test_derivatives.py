@@ -373,3 +373,15 @@ def test_a_function_that_frees_its_context(wrap):
     f = wrap(lambda x: Frugal.apply(x))
     for records in (False, False, True):
         yield grad(f(x := rand(3, requires_grad=True)).sum(), x, create_graph=records)
+
+
+@replays(count=1)
+def test_a_hook_on_a_result(wrap):
+    @wrap
+    def f(x):
+        (hidden := x.exp()).register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+        return hidden.sin(), hidden
+
+    for _ in range(2):
+        y, hidden = f(x := rand(5, requires_grad=True))
+        yield grad((y + hidden).sum(), (hidden, x))

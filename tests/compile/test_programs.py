@@ -4,8 +4,6 @@ import pytest
 from support.compiled_programs import compare
 
 PARTS = 4
-# With a backward pass outside, a program may return results that no one node can stand for.
-EXCUSED = "depends on another that has a hook"
 
 
 @pytest.mark.filterwarnings("ignore:Using backward.*create_graph", "ignore:Using padding='same'")
@@ -17,4 +15,4 @@ def test_drawn_programs(part, pytestconfig):
     )
     for seed in range(first + part * count, first + (part + 1) * count):
         refusal = compare(seed)
-        assert refusal is None or EXCUSED in refusal, f"program {seed}: {refusal}"
+        assert refusal is None, f"program {seed}: {refusal}"

@@ -21,7 +21,8 @@ from torchnnx._compile.script import HISTORY, as_tuple
 from torchnnx._compile.trial import Trial
 from torchnnx.diff.graph import is_foreign_function, nodes
 
-_ENDS = (Tensor, type, types.ModuleType, types.CodeType, BackwardCFunction, *SYMBOLIC)
+_CODE = (type, types.ModuleType, types.CodeType, BackwardCFunction)
+_VALUES = (Tensor, *SYMBOLIC)
 
 
 def _as_source(made: Made) -> Source:
@@ -114,8 +115,6 @@ def _levels(made: list[Made], sources: _Sources, is_forward: bool) -> Iterator[_
     sources.edges |= own
     parts = [sources.behind(each) for each in made]
     cut = list({edge: own[edge] for part in parts for edge in part.ends if edge in own}.values())
-    if any(_has_hooks(each.tensor) for each in cut):
-        raise Refusal("one of its results depends on another that has a hook")
     if any("BackwardHook" in node.name() for node in nodes(each.edge[0] for each in cut)):
         raise Refusal("one of its results depends on another that a backward hook precedes")
     while parts:
@@ -155,18 +154,29 @@ def _views(trial: Trial, results: Results) -> dict[Made, str]:
 
 
 def _shared(trial: Trial, results: Results, pending: list[Any]) -> Iterator[Any]:
-    """The objects that these hold, and that the function's caller has too."""
+    """The tensors and sizes that these hold, and the objects that the function's caller has too."""
     seen = set()
     while pending:
-        if id(each := pending.pop()) in seen or isinstance(each, _ENDS):
+        if id(each := pending.pop()) in seen or isinstance(each, _CODE):
             continue
         seen.add(id(each))
-        if id(each) in trial.state.places or (results.has_made(each) and type(each) is not tuple):
+        is_returned = results.has_made(each) and type(each) is not tuple
+        if is_returned or id(each) in trial.state.places or isinstance(each, _VALUES):
             yield each
         elif type(each) is types.FunctionType:
             pending += [*(each.__closure__ or ()), each.__defaults__, each.__kwdefaults__]
         else:
             pending += gc.get_referents(each)
+
+
+def _move_hooks(trial: Trial, results: Results, made: Made) -> None:
+    """A result's own hooks go on the replay's, where `grad` by that result passes through them."""
+    hooks = getattr(made.tensor, internals_capture.GRADIENT_HOOKS) or {}
+    for hook in [getattr(each, "hook", each) for each in hooks.values()]:
+        if any(isinstance(each, _VALUES) for each in _shared(trial, results, [hook])):
+            raise Refusal("one of its results has a hook that holds one call's tensors or sizes")
+        trial.script.add(HISTORY, f"{made.name}.register_hook({trial.script.constant(hook)})")
+    hooks.clear()
 
 
 def _saved_name(trial: Trial, derived: set[Memory], memory: Memory) -> str:
@@ -220,7 +230,7 @@ def _add_nodes(
     template = Template(trial, saved)
     # The template's hooks and contexts serve every replay, so what they hold must be every call's.
     held = [each.hook for each in trial.hooks] + [vars(each) for each in sources.contexts]
-    for each in _shared(trial, results, held):
+    for each in [x for x in _shared(trial, results, held) if not isinstance(x, _VALUES)]:
         cause = f"its backward pass refers to a {type(each).__name__} that is one call's own"
         if trial.inputs.has_freed_a_graph:  # so another pass through the results is unlikely
             template.obstacle = cause
@@ -244,7 +254,7 @@ def _add_nodes(
         call = script.call(with_history, script.constant(level), kept, tensors, names)
         script.add(HISTORY, f"{tensors} = {call}")
         for each in members:
+            if not template.obstacle:
+                _move_hooks(trial, results, each)
             if each.tensor.retains_grad:
-                if _has_hooks(each.tensor):
-                    raise Refusal("it returns a tensor that has a hook and retains its grad")
                 script.add(HISTORY, f"{each.name}.retain_grad()")

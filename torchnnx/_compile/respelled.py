@@ -19,6 +19,7 @@ def _truth(function: Any, args: Any, kwargs: Any) -> bool | None:
 
 def _one_hot(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     """Stock reads the least and the greatest index to check them. A scatter checks them too."""
+    indices: Any
     indices, classes = (*args, kwargs.get("num_classes", -1), None)[:2]
     is_plain = isinstance(indices, Tensor) and indices.dtype is torch.int64 and is_ordinary(indices)
     if not is_plain or not isinstance(classes, int | torch.SymInt) or classes <= 0:
