@@ -192,7 +192,7 @@ constexpr int64_t kLineElements = 4096;  // of the part of a line that is held a
 constexpr int64_t kLeastOutputs = 16;    // to such a part
 // Order: the shortest line that is resampled along itself, the lines to a sample from which it is
 // not, and the most outputs to an input that its transpose adds one after another.
-constexpr int64_t kLongLine = 128, kManyLines = 24, kMostScattered = 1024;
+constexpr int64_t kLongLine = 128, kManyLines = 16, kMostScattered = 1024;
 constexpr int64_t kLinesToAPiece = 16;  // that make computing its taps cheap
 constexpr int64_t kFewestPlanes = 8;    // that are padded together
 constexpr int64_t kTaskElements = 16384;
