@@ -111,6 +111,8 @@ class Program:
             self.decide(lambda: free_to_change(case, operands)),
         )
         context = self.draw.choice(["plain"] * 7 + ["no_grad", "checkpoint", "checkpoint"])
+        if context == "checkpoint" and case.name.endswith("_-view"):
+            context = "plain"  # stock's checkpoint raises in the second derivative of such a write
         self.steps.append(f"{case.name} ({context})")
         # A checkpoint keeps its inputs. Others may have kept an earlier value, so these are copies.
         changed = [i for i in range(len(shapes)) if i in free and self.draw.random() < 0.3]
