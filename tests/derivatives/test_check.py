@@ -187,6 +187,21 @@ def test_no_false_alarm_among_many_kinks():
     assert "Cube" in message(lambda x: cube(1, 1.001)(x.relu()), x, forward=False)
 
 
+@pytest.mark.parametrize("large", [1e4, 1e9, torch.finfo(torch.float64).max, torch.inf])
+@nx.accelerated()
+def test_large_arguments(large):
+    x, mask = torch.randn(2), torch.tensor([0, 1, -large], dtype=torch.float64)
+    assert nx.check(lambda x, mask: (x[:, None] * mask.exp()).sin(), x, mask).rows
+    assert "Cube" in message(
+        lambda x, mask: cube(1.001)(x) * mask.exp().sum(), x, mask, forward=False
+    )
+
+
+def test_steps_that_round_are_no_fault():
+    for seed in range(8):
+        assert nx.check(lambda x: (x - 1e6).sin(), torch.tensor(1e6 + seed / 7).double()).rows
+
+
 def test_a_smooth_special_point_is_checked_where_it_is():
     assert "cumprod" in message(lambda x: x.cumprod(0), torch.tensor([2.0, 0, -3, 0, 1]))
 

@@ -56,6 +56,7 @@ CALLS = {
     "index_reduce": lambda a, b: a.index_reduce(1, index(2, 0, 2), b, "amin", include_self=False),
     "as_strided_scatter": lambda a, b: a.as_strided_scatter(b[0], (3,), (2,), 1),
     "smooth_l1_loss": lambda a, b: F.smooth_l1_loss(a, b, reduce=False),
+    "of single numbers": lambda a, b: (F.huber_loss(a[0, 0], b[0, 0]), a[1, 1].norm(3)),
     "soft_margin_loss": lambda a, b: F.soft_margin_loss(a, b.detach().sign()),
     "binary_cross_entropy": lambda a, b: F.binary_cross_entropy(a.sigmoid(), b.sigmoid()),
     "cosine_embedding_loss": lambda a, b: F.cosine_embedding_loss(a, b, index(1, -1, 1), -0.9),

@@ -151,6 +151,7 @@ def test_a_subclass_and_named_results_are_kept():
     assert type(x.as_subclass(kind).det()) is kind
     with torch.autograd.forward_ad.dual_level():
         assert type(torch.linalg.slogdet(x.as_subclass(kind)).logabsdet) is kind
+        assert torch.arange(1).logsumexp(0) == 0 and x[:0].prod() == 1
         assert torch.arange(1, 4).prod() == 6 and torch.arange(1, 4).cumprod(0)[2] == 6
 
 
@@ -181,3 +182,11 @@ def test_an_op_that_is_right_in_reverse_mode_is_left_alone_there():
         nx.accelerated()(torch.prod)(random(3, requires_grad=True)).grad_fn.name()
         == "ProdBackward0"
     )
+
+
+@every_call
+def test_in_a_compiled_step(name, on_cpu):
+    call, _ = case(name)
+    step = nx.compile(lambda *inputs: penalty(call, inputs), strict=True)
+    for inputs in (case(name)[1], case(name)[1]):
+        assert_close(step(*inputs), penalty(nx.accelerated()(call), inputs))

@@ -187,11 +187,15 @@ def is_redirected() -> bool:
 
 
 @contextlib.contextmanager
-def unredirected() -> Iterator[None]:
-    """A scope in which torch's functions are stock's again."""
+def unredirected(function: Any = None) -> Iterator[None]:
+    """A scope without our modes, or only without those that have a route for `function`."""
+
+    def is_left(mode: Any) -> bool:
+        return isinstance(mode, Redirection) and (function is None or function in mode.routes)
+
     modes = _modes()
     try:
-        _set_modes([mode for mode in modes if not isinstance(mode, Redirection)])
+        _set_modes([mode for mode in modes if not is_left(mode)])
         yield
     finally:
         _set_modes(modes)

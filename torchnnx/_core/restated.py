@@ -22,7 +22,7 @@ Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 # Where stock's derivatives go wrong or raise. Each includes those before it.
 # With PLAIN, even the plain backward pass is wrong, and the formula always runs alone.
-FORWARD, TRANSFORMS, REVERSE, PLAIN = range(4)
+FORWARD, REVERSE, PLAIN = range(3)
 
 _NAMESPACES = (torch, Tensor, torch.linalg, torch.special)
 _SYNONYMS = {"A": "input", "x": "input", "self": "input", "axis": "dim", "keepdims": "keepdim"}
@@ -62,14 +62,14 @@ class Restated(NamedTuple):
     accepted: Sequence[str]  # and of the formula's
     fault: int
     only: Callable[..., bool] | None  # which calls are at fault, if not all
-    alone: bool  # the formula gives the value too, since stock cannot be mapped, or draws numbers
+    alone: bool  # under any transform, only the formula runs: stock fails there, or draws numbers
 
     def is_due(self) -> bool:
         """Whether a call that is made now could meet the fault."""
-        if in_forward_mode() or (self.fault > FORWARD and transforms_active()):
+        if in_forward_mode() or (self.alone and transforms_active()):
             return True
         # A compiled backward pass cannot be differentiated.
-        least = PLAIN if is_compiling() else REVERSE
+        least = PLAIN if is_compiling() and not transforms_active() else REVERSE
         return self.fault >= least and torch.is_grad_enabled()
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -81,6 +81,9 @@ class Restated(NamedTuple):
             older = named.pop("size_average", None), named.pop("reduce", None)
             named["reduction"] = reduction_of(named.get("reduction", "mean"), *older)
         fits = len(args) <= len(self.positional) and all(name in self.accepted for name in named)
+        tensors = [x for x in named.values() if isinstance(x, Tensor)]
+        sizes = [x.numel() for x in tensors if x.is_floating_point() or x.is_complex()]
+        fits = fits and len(sizes) > 0 and all(size > 0 for size in sizes)
         return named if fits and (self.only is None or self.only(**named)) else None
 
     def by_formula(self, named: dict[str, Any]) -> Any:

@@ -18,7 +18,7 @@ from torchnnx._core.redirection import (
     redirected,
     unredirected,
 )
-from torchnnx._core.restated import RESTATED, Restated
+from torchnnx._core.restated import RESTATED
 from torchnnx._ops import restated  # noqa: F401 (it declares them)
 from torchnnx.functional._stand_in import route_through
 
@@ -51,19 +51,24 @@ def opened(function: Any, table: Callable[[], Table]) -> Route:
     )
 
 
-def _route(rule: Restated, in_place: bool) -> Route:
+def _route(function: Any, in_place: bool) -> Route:
+    rule = RESTATED[function]
+
     def run(args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
-        if not is_dynamo_compiling() and is_redirected():  # an outer scope would restate it again
-            with unredirected():
-                return run(args, kwargs, named)
         if not in_place:
             return rule.run(args, kwargs, named)
         before = args[0].clone()
         return args[0].copy_(rule.run((before, *args[1:]), kwargs, {**named, "input": before}))
 
+    def once(*call: Any) -> Any:
+        if is_dynamo_compiling() or not is_redirected():
+            return run(*call)
+        with unredirected(function):  # or an outer scope would restate it again
+            return run(*call)
+
     def check(*args: Any, **kwargs: Any) -> Any:
         named = rule.named(args, kwargs)
-        return _STOCK_IS_RIGHT if named is None else lambda: run(args, kwargs, named)
+        return _STOCK_IS_RIGHT if named is None else lambda: once(args, kwargs, named)
 
     checked = route_through(check, _DTYPES)
     return lambda args, kwargs, _="auto": (
@@ -77,7 +82,6 @@ def _mask_is_left_aligned(args: Sequence[Any], kwargs: Mapping[str, Any], _: str
 
 
 ROUTES: dict[Any, Route] = {internals.mask_is_left_aligned: _mask_is_left_aligned}
-for _function, _rule in RESTATED.items():
-    ROUTES[_function] = _route(_rule, False)
+ROUTES |= {function: _route(function, False) for function in RESTATED}
 for _name in ("cumprod", "scatter_reduce", "index_reduce", "renorm", "logit", "sinc", "i0"):
-    ROUTES[getattr(Tensor, _name + "_")] = _route(RESTATED[getattr(Tensor, _name)], True)
+    ROUTES[getattr(Tensor, _name + "_")] = _route(getattr(Tensor, _name), True)

@@ -24,11 +24,13 @@ def length(
     input: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
     x = input.to(dtype)
-    if ord == 0 or x.numel() == 0:
+    if ord == 0:
         return (x.real * 0).sum(dim, keepdim)
     if math.isinf(ord):
         return (torch.amax if ord > 0 else torch.amin)(x.abs(), () if dim is None else dim, keepdim)
-    terms = (x * x.conj()).real.pow(ord / 2) if ord % 2 == 0 else power(x.abs(), ord)
+    terms = (
+        (x * x.conj()).real.pow(ord / 2) if ord % 2 == 0 else power(torch.atleast_1d(x).abs(), ord)
+    )
     return power(terms.sum(dim, keepdim), 1 / ord)
 
 
@@ -37,7 +39,7 @@ def _matrix_norm(
     input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
     x = input.to(dtype).movedim(tuple(dim), (-2, -1))
-    if ord == "fro" or x.numel() == 0:
+    if ord == "fro":
         return length(x, 2, (-2, -1))
     if ord == "nuc":
         return linalg.svdvals(x).sum(-1)

@@ -158,6 +158,6 @@ def _eig(input: Tensor) -> tuple[Tensor, Tensor]:
         gaps = values.unsqueeze(-2) - values.unsqueeze(-1)
         vectors = vectors + vectors @ (turned / gaps.where(gaps != 0, 1)).where(gaps != 0, 0)
     # As in stock, each has length 1, and its largest element keeps its phase.
-    largest = start.abs().argmax(-2, keepdim=True) if start.numel() else start.real.long()
+    largest = start.abs().argmax(-2, keepdim=True)
     vectors = vectors / vectors.gather(-2, largest) * start.gather(-2, largest)
     return values, vectors / length(vectors, 2, -2, True)

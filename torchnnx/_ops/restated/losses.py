@@ -30,7 +30,8 @@ def _huber(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1, weight: Any = None
 ) -> Tensor:
     error = input - target
-    losses = torch.where(error.abs() < delta, error.square() / 2, delta * (error.abs() - delta / 2))
+    slope = error.clamp(-delta, delta)
+    losses = slope * (error - slope / 2)
     return reduced(losses if weight is None else losses * weight, reduction)
 
 

@@ -17,8 +17,6 @@ _TERMS = 12  # of a series in x², which serves below 1
 @restates(FORWARD, "logsumexp")
 def log_sum(input: Tensor, dim: Any = 0, keepdim: bool = False) -> Tensor:
     """With finite derivatives where the terms are -inf."""
-    if input.numel() == 0:
-        return input.sum(dim)
     terms = input if input.is_complex() else input.clamp(min=torch.finfo(input.dtype).min)
     largest = terms.detach().real.amax(dim, keepdim=True)
     logarithm = (terms - largest).exp().sum(dim).log()

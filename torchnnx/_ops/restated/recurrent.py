@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnnx._base.internals import in_forward_mode, transforms_active
-from torchnnx._core.restated import REVERSE, TRANSFORMS, restates
+from torchnnx._core.restated import FORWARD, REVERSE, restates
 
 State = Sequence[Tensor]  # h, and an LSTM's c
 Cell = Callable[[Tensor, Tensor, State], State]  # of the products with the input and with h
@@ -138,4 +138,4 @@ def _step(
 
 for _name, _cell in _CELLS.items():
     restates(REVERSE, _name, only=_is_at_fault, alone=True)(functools.partial(_network, _cell))
-    restates(TRANSFORMS, _name + "_cell", alone=True)(functools.partial(_step, _cell))
+    restates(FORWARD, _name + "_cell", alone=True)(functools.partial(_step, _cell))

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnnx._base.dtypes import FLOATS
 from torchnnx._core.restated import FORWARD, PLAIN, REVERSE, restates
 from torchnnx._ops.restated.pointwise import log_add
 
@@ -93,11 +92,7 @@ def _segment_reduce(
     return found.view(start.shape).narrow(axis, 1, count)
 
 
-@restates(
-    PLAIN,
-    "as_strided_scatter",
-    only=lambda input, **_: input.dtype in (*FLOATS, torch.cfloat, torch.cdouble),
-)
+@restates(PLAIN, "as_strided_scatter")
 def _as_strided_scatter(
     input: Tensor, src: Tensor, size: Any, stride: Any, storage_offset: Any = None
 ) -> Tensor:

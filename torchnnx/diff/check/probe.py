@@ -1,6 +1,7 @@
 """A function as one number along random directions, and that number's derivatives both ways."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ _TOLERANCE = 1e-6
 _ROUNDING = 1e-14  # of a float64 result after a long computation
 _SIZE_OF_ZEROS = 1e-3  # what results that are all 0 are taken to be rounded from
 _NEARBY = 1e-3
+_MASKED = 1e8  # an argument's element beyond this stands for infinity, and stays
 
 
 class Estimate(NamedTuple):
@@ -59,6 +61,7 @@ class Probe:
         self.options, self._in_proportion = (seed, nearby, in_proportion, widens), in_proportion
         self._seed, self._weights, self.size = seed, list[Tensor](), 0.0
         self.has_nan = False
+        self._coarseness = 0.0  # the largest ratio of an element to the size of its direction
         self._point = [copied(x, widens) for x in subject.variables]
         self._directions: list[list[Tensor]] = []
         if nearby:
@@ -73,11 +76,23 @@ class Probe:
         dtype = torch.complex128 if like.is_complex() else torch.float32
         return torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu").to(like)
 
-    def _drawn(self, number: int) -> list[Tensor]:
-        sizes = [x.detach().abs().clamp(max=1) for x in self._point]
+    def _sizes(self, x: Tensor) -> Tensor:
+        """How fast each element moves."""
+        magnitudes = x.detach().abs()
+        is_ordinary = magnitudes < _MASKED
+        magnitudes = magnitudes.where(is_ordinary, 0)
+        sizes = magnitudes.clamp(max=1)
         if not self._in_proportion:
-            sizes = [torch.where(each.mean() > 0, each.mean(), 1) for each in sizes]
-        return [self._random(x, number, i) * sizes[i] for i, x in enumerate(self._point)]
+            sizes = torch.where(sizes.mean() > 0, sizes.mean(), 1)
+        sizes = sizes * is_ordinary
+        if x.numel() > 0:
+            self._coarseness = max(
+                self._coarseness, (magnitudes / sizes).nan_to_num(0).max().item()
+            )
+        return sizes
+
+    def _drawn(self, number: int) -> list[Tensor]:
+        return [self._random(x, number, i) * self._sizes(x) for i, x in enumerate(self._point)]
 
     def _sum(self, steps: Sequence[Tensor]) -> Tensor:
         point = self._point
@@ -129,7 +144,8 @@ class Probe:
             near, far = (c - b) / (2 * h), (d - a) / (4 * h)
             bend = (4 * (b + c) - (a + d)) / (2 * h)  # the difference of the slopes on both sides
             doubt = abs(near - far) + abs(bend)
-            rounding = _ROUNDING * ((self.size or _SIZE_OF_ZEROS) + abs(centre)) / h
+            relative = _ROUNDING + sys.float_info.epsilon * self._coarseness
+            rounding = relative * ((self.size or _SIZE_OF_ZEROS) + abs(centre) + abs(near)) / h
             found = Estimate((4 * near - far) / 3, doubt if doubt >= 0 else math.inf, rounding)
             if found.is_sharp:
                 return found
