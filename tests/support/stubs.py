@@ -7,8 +7,8 @@ import re
 def _declared(protocol):
     """Each function's parameters, as whether they take tensors and whether they take None."""
     return {
-        name: [_kind(str(each)) for each in inspect.signature(function).parameters.values()][1:]
-        for name, function in inspect.getmembers(protocol, inspect.isfunction)
+        name: [_kind(str(each)) for each in inspect.signature(function).parameters.values()]
+        for name, function in inspect.getmembers(protocol(), inspect.isroutine)
         if not name.startswith("_")
     }
 

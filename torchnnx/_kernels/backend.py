@@ -58,13 +58,13 @@ def _choose(device: torch.device | str, tensor: Tensor) -> Kernels:
     found = _load_cuda(tensor) if kind == "cuda" else "It has them for CPU and CUDA only."
     if isinstance(found, str):
         # Recorded first, so that there is only one warning even where warnings are errors.
-        by_device[device] = composed
+        by_device[device] = cast(Kernels, composed)
         warnings.warn(
             f"torchnnx has no kernels for {kind} tensors, so it composes its ops from torch's, "
             f"which is slower. {found}",
             stacklevel=2,
         )
-        return composed
+        return by_device[device]
     if trial.must_wait(tensor):
         return found
     faults = trial.faults(found, tensor.device, cpu)

@@ -4,149 +4,42 @@ The headers in csrc/core hold the contracts, and a test holds the binaries to th
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from torch import Tensor
 
 from torchnnx._base.window import Window
+from torchnnx._kernels import composed
 from torchnnx._kernels.runner import Runner
 
-
-class Kernels(Protocol):
-    """What every backend has."""
-
-    def conv(
-        self,
-        y: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        window: Window,
-        groups: int,
-        algorithm: str,
-        /,
-    ) -> None: ...
-    def conv_act(
-        self,
-        y: Tensor,
-        z: Tensor | None,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        parameter: Tensor | None,
-        window: Window,
-        groups: int,
-        algorithm: str,
-        name: str,
-        first: float,
-        second: float,
-        /,
-    ) -> None: ...
-    def conv_data_grad(
-        self,
-        x: Tensor,
-        y: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        window: Window,
-        groups: int,
-        algorithm: str,
-        /,
-    ) -> None: ...
-    def conv_filter_grad(
-        self, weight: Tensor, x: Tensor, y: Tensor, window: Window, groups: int, algorithm: str, /
-    ) -> None: ...
-    def maxpool(self, y: Tensor, winners: Tensor | None, x: Tensor, window: Window, /) -> None: ...
-    def maxpool_gather(self, y: Tensor, x: Tensor, winners: Tensor, window: Window, /) -> None: ...
-    def maxpool_scatter(self, x: Tensor, y: Tensor, winners: Tensor, window: Window, /) -> None: ...
-    def maxpool_indices(self, indices: Tensor, winners: Tensor, window: Window, /) -> None: ...
-    def meanpool(
-        self, y: Tensor, x: Tensor, window: Window, include_padding: bool, divisor: int, /
-    ) -> None: ...
-    def meanpool_transpose(
-        self, x: Tensor, y: Tensor, window: Window, include_padding: bool, divisor: int, /
-    ) -> None: ...
-    def lpnormpool(
-        self, y: Tensor, scale: Tensor, x: Tensor, window: Window, p: float, /
-    ) -> None: ...
-    def power_gather(
-        self,
-        y: Tensor,
-        values: Tensor | None,
-        x: Tensor,
-        scale: Tensor | None,
-        window: Window,
-        exponent: float,
-        odd: bool,
-        /,
-    ) -> None: ...
-    def power_scatter(
-        self,
-        result: Tensor,
-        values: Tensor,
-        x: Tensor,
-        scale: Tensor | None,
-        window: Window,
-        exponent: float,
-        odd: bool,
-        /,
-    ) -> None: ...
-    def im2col(self, columns: Tensor, x: Tensor, window: Window, /) -> None: ...
-    def col2im(self, x: Tensor, columns: Tensor, window: Window, /) -> None: ...
-    def activation(
-        self,
-        result: Tensor,
-        x: Tensor,
-        bias: Tensor | None,
-        parameter: Tensor | None,
-        multipliers: Sequence[Tensor | None],
-        name: str,
-        first: float,
-        second: float,
-        dim: int,
-        order: int,
-        parameter_order: int,
-        /,
-    ) -> None: ...
-    def channel_sum(self, result: Tensor, x: Tensor, dim: int, /) -> None: ...
-    def jet_program(
-        self,
-        results: Sequence[Tensor],
-        operands: Sequence[Tensor],
-        program: bytes,
-        name: str,
-        first: float,
-        second: float,
-        /,
-    ) -> None: ...
-    def normalize(
-        self,
-        results: Sequence[Tensor | None],
-        statistics: Tensor | None,
-        point: Sequence[Tensor | None],
-        cotangent: Tensor | None,
-        direction: Sequence[Tensor | None] | None,
-        layout: Sequence[int],
-        form: str,
-        eps: float,
-        /,
-    ) -> None: ...
-    def resample(
-        self,
-        result: Tensor,
-        x: Tensor,
-        mode: str,
-        lows: Sequence[int],
-        factors: Sequence[float],
-        align_corners: bool,
-        transposed: bool,
-        first_axis: int,
-        fill: float,
-        /,
-    ) -> None: ...
+# mypy: disable-error-code=empty-body
 
 
-class CpuKernels(Kernels, Protocol):
+class Kernels:
+    """What every backend has. The composed forms state the signatures."""
+
+    activation = staticmethod(composed.activation)
+    channel_sum = staticmethod(composed.channel_sum)
+    col2im = staticmethod(composed.col2im)
+    conv = staticmethod(composed.conv)
+    conv_act = staticmethod(composed.conv_act)
+    conv_data_grad = staticmethod(composed.conv_data_grad)
+    conv_filter_grad = staticmethod(composed.conv_filter_grad)
+    im2col = staticmethod(composed.im2col)
+    jet_program = staticmethod(composed.jet_program)
+    lpnormpool = staticmethod(composed.lpnormpool)
+    maxpool = staticmethod(composed.maxpool)
+    maxpool_gather = staticmethod(composed.maxpool_gather)
+    maxpool_indices = staticmethod(composed.maxpool_indices)
+    maxpool_scatter = staticmethod(composed.maxpool_scatter)
+    meanpool = staticmethod(composed.meanpool)
+    meanpool_transpose = staticmethod(composed.meanpool_transpose)
+    normalize = staticmethod(composed.normalize)
+    power_gather = staticmethod(composed.power_gather)
+    power_scatter = staticmethod(composed.power_scatter)
+    resample = staticmethod(composed.resample)
+
+
+class CpuKernels(Kernels):
     """The CPU binary."""
 
     runner: Runner
@@ -231,7 +124,7 @@ class CpuKernels(Kernels, Protocol):
     def threading(self) -> str: ...
 
 
-class CudaKernels(Kernels, Protocol):
+class CudaKernels(Kernels):
     """The CUDA binary, which adds the kernels that stand around a matrix product."""
 
     def require_usable_device(self, tensor: Tensor, /) -> None: ...

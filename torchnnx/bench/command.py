@@ -230,13 +230,13 @@ def _run_rows(options: argparse.Namespace) -> None:
     if with_host:
         report["host"] = host.host_times(seconds)
         if not options.json:
-            print(f"{host.NAME}  (target {host.TARGET_SECONDS * 1e3:.3f} ms)")
+            print(host.NAME)
             for name, time in report["host"].items():
                 print(f"  {name:<26}{time * 1e3:10.3f} ms")
     if with_passing:
         extra = report["passing"] = passing.extra_seconds(seconds)
         if not options.json:
-            print(f"{PASSING:<28}{extra * 1e6:10.1f} µs more under accelerated()  (target 3 µs)")
+            print(f"{PASSING:<28}{extra * 1e6:10.1f} µs more under accelerated()")
     if with_startup:
         times = report["startup"] = startup.first_gradient(device)
         if not options.json:

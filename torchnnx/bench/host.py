@@ -20,7 +20,6 @@ from torchnnx._ops.convolution import matmul, vendor
 from torchnnx.bench.measure import best_times
 
 NAME = "host time of the GPU path"
-TARGET_SECONDS = 80e-6
 
 
 def _convolution_backward(y: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tuple[None, Tensor]:

@@ -100,7 +100,7 @@ def _formula(
 
 def fill_parts(
     results: Row,
-    statistics: Tensor,
+    statistics: Tensor | None,
     point: Row,
     cotangent: Tensor | None,
     directions: Sequence[Row],
@@ -121,8 +121,8 @@ def fill_parts(
 
 def normalize(
     results: Row,
-    statistics: Any,
-    point: Sequence[Any],
+    statistics: Tensor | None,
+    point: Row,
     cotangent: Tensor | None,
     direction: Row | None,
     layout: Sequence[int],
@@ -130,6 +130,7 @@ def normalize(
     eps: float,
 ) -> None:
     if cotangent is None and direction is None:
+        assert statistics is not None and point[0] is not None
         _measure(statistics, _by_group(point[0].detach(), layout), form, eps)
     directions = [] if direction is None else [direction]
     fill_parts(results, statistics, point, cotangent, directions, (layout, form, eps), _STOCK_SUMS)

@@ -41,17 +41,17 @@ class Activation(Symmetric, name="activation"):
         return elementwise_result(self.x)
 
     def fill(self, result: Tensor) -> None:
-        x, multipliers, backend = self.x, self.directions(), backend_for(result)
+        x, multipliers, kernel = self.x, self.directions(), backend_for(result).activation
         name, n, k = self.formula.name, self.order, self.parameter_order
         if n > 1 and name in ROWS and n > ROWS[name].degree:
             multipliers, n, k = _NO_MULTIPLIERS, 3, 0  # only zeros to write
         elif n > _MAX_ORDER or k > _MAX_ORDER:
-            backend = composed
+            kernel = composed.activation
         if x.ndim > MAX_STRIDED_RANK and x is not result:
             x = x.contiguous()
             multipliers = [None if each is None else each.contiguous() for each in multipliers]
         operands = (result, x, self.bias, self.parameter, multipliers)
-        backend.activation(*operands, *self.formula, self.dim, n, k)
+        kernel(*operands, *self.formula, self.dim, n, k)
 
     def saved(self, args: tuple[Any, ...], result: Tensor) -> tuple[Tensor | None, ...]:
         if self.formula.name == "relu" and self.order == 0 and self._is_bare():
