@@ -21,6 +21,7 @@ CALLS = {
     "slogdet": (lambda a, b: torch.linalg.slogdet(a + b).logabsdet, (3, 3), (3, 3)),
     "cumprod": (lambda a, b: (a.t() * b).cumprod(1), (3, 4), (3,)),
     "mse_loss": (lambda a, b: F.mse_loss(a, b, reduction="none"), (3, 4), (3, 4)),
+    "norm method": (lambda a, b: (a * b).norm(2, 1), (3, 4), (4,)),
     "normalize": (lambda a, b: F.normalize(a * b), (3, 4), (4,)),
     "grid_sample": (
         lambda a, b: F.grid_sample(a, b, align_corners=True),

@@ -14,6 +14,7 @@ from support.convolution_reference import Layer
 from support.helpers import laid_out, threads
 
 import torchnnx as nx
+from torchnnx._base import window
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and caps the address space"),
@@ -67,7 +68,7 @@ def test_100_000_calls_leave_nothing_behind():
     def usage_after(steps):
         for step in steps:
             ten_calls(step)
-        nx._window._cache.clear()
+        window._cache.clear()
         gc.collect()
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return allocated_bytes(), sys.getallocatedblocks()

@@ -12,6 +12,7 @@ import torchnnx as nx
 from support import formulas
 from support.helpers import DEVICE
 from torchnnx import functional as NF
+from torchnnx._core.redirection import unredirected
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Case:
                 return False
             return True
 
-        return set(filter(is_free, range(len(self.shapes) + 1)))
+        with unredirected():  # the answer is kept, and must be stock's whoever asks first
+            return set(filter(is_free, range(len(self.shapes) + 1)))
 
     def enlarged(self):
         return dataclasses.replace(self, shapes=[LARGER.get(s, s) for s in self.shapes])

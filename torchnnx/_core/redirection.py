@@ -84,6 +84,9 @@ class Redirection(TorchFunctionMode):
             if internals.is_compiled_checkpoint(function):
                 again = _Again(self.table, args[0])
                 return function(lambda *a, **k: again(*a, **k), *args[1:], **(kwargs or {}))
+            # Dynamo can neither find `Tensor.norm` in a dict, nor trace the code of `torch.norm`.
+            if getattr(function, "__name__", "") == "norm":
+                return function(*args, **(kwargs or {}))
         elif saved_tensor_hooks() is not None:
             self.follow_checkpoint()
         if function in self.routes:
