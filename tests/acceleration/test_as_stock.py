@@ -217,8 +217,8 @@ def test_a_pickle_is_accelerated_in_a_new_process(tmp_path):
     torch.save(nx.accelerate(nn.Tanh()), tmp_path / "model.pt")
     code = (
         "import sys, torch; model = torch.load(sys.argv[1], weights_only=False); "
-        "x = torch.ones(1, requires_grad=True); "
-        "assert all('torchnnx' in f(x).grad_fn.name() for f in (model, model.forward))"
+        "x = torch.ones(1, requires_grad=True); results = model(x), model.forward(x); "
+        "assert all('torchnnx' in y.grad_fn.name() for y in results)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt"], check=True)
 
