@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import random
+from support.helpers import random, threads
 from torch import func
 from torch.autograd import grad
 from torch.testing import assert_close
@@ -191,3 +191,21 @@ def test_in_a_compiled_step(name, on_cpu):
     step = nx.compile(lambda *inputs: penalty(call, inputs), strict=True)
     for inputs in (case(name)[1], case(name)[1]):
         assert_close(step(*inputs), penalty(nx.accelerated()(call), inputs))
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_the_last_element_wins_a_shared_place_on_any_thread_count(count):
+    x, indices = torch.arange(64.0).view(1, 1, 64), torch.ones(1, 1, 64, dtype=torch.long)
+    expected = torch.zeros(1, 1, 65).index_fill(2, indices[0, 0, :1], 63)
+    with threads(count), nx.accelerated():
+        for _ in range(50):
+            for y in func.jvp(lambda x: F.max_unpool1d(x, indices, 2, 1), (x,), (x,)):
+                assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_an_overlapping_unpool_has_stocks_values_and_layout(layout):
+    x = random(2, 3, 5, 6, requires_grad=True).contiguous(memory_format=layout)
+    pooled = F.max_pool2d(x, 3, 1, return_indices=True)
+    y, expected = nx.accelerated()(F.max_unpool2d)(*pooled, 3, 1), F.max_unpool2d(*pooled, 3, 1)
+    assert torch.equal(y, expected) and y.stride() == expected.stride()

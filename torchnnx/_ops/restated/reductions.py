@@ -118,13 +118,16 @@ def _max_unpool(
     padding: Any = 0,
     output_size: Any = None,
 ) -> Tensor:
-    """Where windows overlap, several elements go to one place. Stock gives each its gradient."""
-    if indices.shape == input.shape:
-        places, order = indices.flatten(-rank).sort(stable=True)
-        is_last = places != F.pad(places, (0, 1), value=-1)[..., 1:]
-        input = input.where(is_last.scatter(-1, order, is_last).view_as(input), input.detach())
+    """Where windows overlap, several elements go to one place, and here the last one stays.
+
+    Stock gives each its gradient, and its threads race for the place.
+    """
     unpool = getattr(F, f"max_unpool{rank}d")
-    return unpool(input, indices, kernel_size, stride, padding, output_size)
+    zeros = unpool(torch.zeros_like(input), indices, kernel_size, stride, padding, output_size)
+    places, order = indices.flatten(-rank).sort(stable=True)
+    is_last = places != F.pad(places, (0, 1), value=-1)[..., 1:]
+    kept = input.flatten(-rank).gather(-1, order).where(is_last, 0)
+    return zeros + zeros.flatten(-rank).scatter_add(-1, places, kept).view(zeros.shape)
 
 
 for _rank in (1, 2, 3):
