@@ -205,6 +205,15 @@ def test_scratch_does_not_grow_with_the_stride(kernel, groups, dtype):
     assert y.sum() == 8 * 32 * weight.numel()
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_large_planes_are_scattered_a_few_at_a_time(layout):
+    x, weight = (torch.randint(-9, 9, shape).double() for shape in [(1, 4, 20, 20), (4, 37, 3, 3)])
+    expected = torch.nn.functional.conv_transpose2d(x, weight, stride=40)
+    with threads(1), memory_cap(expected.nbytes + 32 * MIB):
+        y = nx.conv_transpose(laid_out(x, layout), weight, stride=40)
+    assert torch.equal(y, expected)
+
+
 def test_scratch_does_not_grow_with_what_a_dilation_skips():
     length, outputs = 4_300_000, 2048
     x = torch.empty(1, length, 32).movedim(-1, 1)  # only its two ends are ever touched

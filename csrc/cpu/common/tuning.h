@@ -135,6 +135,7 @@ constexpr int64_t kLongRow = 32, kMostChannels = 32, kMostColumns = 1024, kPanel
 
 constexpr int64_t kRows = 24;                                     // windows to a product
 constexpr int64_t kEnoughWindows = 192, kTaskElements = 1 << 19;  // to a task
+constexpr int64_t kMostBufferBytes = 1 << 24;                     // unless one plane takes more
 }  // namespace scatter
 
 namespace winograd {

@@ -28,6 +28,13 @@ struct Blocks {
       room /= taps[axis];
     }
   }
+
+  // Whether a task's part of x is laid out like its sums: channels last, without gaps.
+  template <class A>
+  bool sums_in(const View& x) const {
+    return size_of(x.dtype) == sizeof(A) &&
+           (channels == 1 ? x.is_contiguous() : channels == x.channels() && x.is_channels_last());
+  }
 };
 
 template <class A>
@@ -159,11 +166,7 @@ class Scatterer {
   const View &y_, &weight_, &x_;
   const Blocks& blocks_;
   const int64_t outputs_;
-  // Whether a task's part of x is laid out like its sums: channels last, without gaps.
-  const bool in_place_ =
-      size_of(x_.dtype) == sizeof(A) &&
-      (blocks_.channels == 1 ? x_.is_contiguous()
-                             : blocks_.channels == x_.channels() && x_.is_channels_last());
+  const bool in_place_ = blocks_.sums_in<A>(x_);
   const int64_t pitch_ = pitch_for<A>(
       round_up(blocks_.channels * blocks_.taps[0] * blocks_.taps[1] * blocks_.taps[2], L));
   const cpu::Scratch<A> cotangent_, buffer_, panel_{outputs_ * pitch_}, products_{kRows * pitch_};
@@ -195,7 +198,11 @@ void scatter(const Context& context, const Convolution& convolution, const View&
              const View& weight, const View& bias, const View& x) {
   const int64_t groups = convolution.groups, inputs = x.channels() / groups,
                 outputs = y.channels() / groups;
-  const Blocks blocks(convolution.window, inputs, outputs);
+  Blocks blocks(convolution.window, inputs, outputs);
+  // Large planes go fewer at a time. The blocks of taps stay, and with them the order of the sums.
+  while (blocks.channels > 1 && !blocks.sums_in<A>(x) &&
+         x.pixels() * blocks.channels > kMostBufferBytes / int64_t{sizeof(A)})
+    blocks.channels = ceil_div<int64_t>(blocks.channels, 2);
   const int64_t parts = groups * ceil_div(inputs, blocks.channels);
   // Enough samples to pay for packing the weights, as memory and the threads allow.
   const int64_t per_sample = x.pixels() * blocks.channels + y.pixels() * outputs;
