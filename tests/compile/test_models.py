@@ -1,19 +1,13 @@
 """Models of other people's are captured whole."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from support import critic
 from support.compiled import compare, grads, rand, replays
+from support.ranks import run_two_ranks
 from torch import nn
 from torch.autograd import grad
 from torch.nn.utils import rnn
-
-import torchnnx
 
 
 class Packed(nn.LSTM):
@@ -81,19 +75,7 @@ def test_lengths_that_torch_writes_without_an_op(wrap):
 
 
 def test_two_ranks_match_one_process(tmp_path):
-    environment = {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(str(Path(m.__file__).parents[1]) for m in (torchnnx, critic)),
-    }
-    command = [sys.executable, "-m", "support.compiled_ranks", tmp_path]
-    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks("compiled_ranks", tmp_path)
     with torch.device("cpu"):
         expected = critic.train(critic.make_critic(), critic.make_images())
     for rank in "01":
