@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.helpers import Calling
 from torch import nn
 from torch.autograd import grad
 
@@ -34,15 +35,6 @@ def separable(middle, rank=2):
         return conv(16, 32, 1), nn.SiLU(), conv(32, 32, 3, padding=1, groups=32), conv(32, 16, 1)
 
     return nn.Sequential(conv(3, 16, 3), *block(), middle, *block()).double()
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def assert_step_is_stocks(model, *shapes):

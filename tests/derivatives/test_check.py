@@ -9,6 +9,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from support.helpers import Calling
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
@@ -41,15 +42,6 @@ def cube(first=1.0, second=1.0):
             return g * Slope.apply(ctx.saved_tensors[0])
 
     return Cube.apply
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def deep(middle):
@@ -85,7 +77,8 @@ def test_one_part_in_a_thousand_is_traced_to_its_function(factors, order):
     text = message(deep(Calling(cube(*factors))), torch.randn(4, 8), forward=False)
     assert f"order {order} by reverse" in text and "finite differences give" in text
     assert "op: the autograd.Function Cube" in text and "module: 4 (Calling)" in text
-    assert f"{__file__}:{Calling.forward.__code__.co_firstlineno + 1}" in text
+    caller = Calling.forward.__code__
+    assert f"{caller.co_filename}:{caller.co_firstlineno + 1}" in text
     assert "does not mend" in text
 
 

@@ -112,6 +112,17 @@ def assert_same_derivatives(ours, reference, inputs, order=2, **tolerances):
     torch.testing.assert_close(actual, expected, **tolerances)
 
 
+class Calling(torch.nn.Module):
+    """A function as a module."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 class RecordedOps(TorchDispatchMode):
     """Collects the names of the ops that reach the dispatcher, such as "torchnnx::conv"."""
 
