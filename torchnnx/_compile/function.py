@@ -9,7 +9,7 @@ from torchnnx._base import internals, internals_capture
 from torchnnx._compile.state.walk import Opaque
 from torchnnx._compile.variants import Owner, Variants
 from torchnnx._core.gate import RUN, make_gate
-from torchnnx._core.redirection import OBSERVING, Redirection, unredirected
+from torchnnx._core.redirection import OBSERVING, Redirection, function_modes, unredirected
 from torchnnx._routing.coverage import Counting, Coverage
 
 # Under each of these, as under a transform, something must see the function's ops one by one.
@@ -32,7 +32,7 @@ class CompiledFunction(Opaque):
         if owner.here.is_running or forward_ad._current_level >= 0 or _watchers(()) is not RUN:
             return owner.run(f, args, kwargs)
         if internals.function_mode_enabled():
-            for mode in map(internals.function_mode_at, range(internals.function_mode_count())):
+            for mode in function_modes():
                 if internals.sets_default_device(mode):
                     device = mode.device
                 elif isinstance(mode, Counting):

@@ -25,13 +25,10 @@ from torchnnx._compile.script import Script
 from torchnnx._compile.state import changes, guards
 from torchnnx._compile.state.walk import State
 from torchnnx._compile.state.watch import Watch
+from torchnnx._core.redirection import function_modes, set_function_modes
 
 _ROOTS = ("f", "args", "kwargs", "the default device")
 _GLOBAL_DRAWS: tuple[Any, ...] = (random.random, np.random.rand)
-
-
-def _function_modes() -> list[Any]:
-    return [*map(internals.function_mode_at, range(internals.function_mode_count()))]
 
 
 class Hook:
@@ -82,7 +79,7 @@ class Trial:
 
     @contextlib.contextmanager
     def _observed(self) -> Iterator[None]:
-        modes = _function_modes()
+        modes = function_modes()
         optimizes, caches = internals_capture.script_optimizes(), torch.is_autocast_cache_enabled()
         try:
             internals_capture.set_script_optimizes(False)  # its fused kernels are no ops
@@ -92,10 +89,7 @@ class Trial:
             with on_this_thread, eager_on_this_thread(), self.recorder, self._watch.following():
                 yield
         finally:
-            while internals.function_mode_count():
-                internals.pop_function_mode()
-            for mode in modes:
-                internals.push_function_mode(mode)
+            set_function_modes(modes)
             torch.set_autocast_cache_enabled(caches)
             internals_capture.set_script_optimizes(optimizes)
 
@@ -152,7 +146,7 @@ class Trial:
 
     def peek_unless_seen(self, tensor: Tensor) -> None:
         """Within one of torch's Python functions, the modes are off."""
-        if self._peeks not in _function_modes():
+        if self._peeks not in function_modes():
             with self.unobserved():
                 self.recorder.read(tensor)
 

@@ -123,12 +123,12 @@ class Redirection(TorchFunctionMode):
                     ctx.run_function = _Again(self.table, call)
 
 
-def _modes() -> list[Any]:
+def function_modes() -> list[Any]:
     """The outermost first."""
     return [function_mode_at(i) for i in range(function_mode_count())]
 
 
-def _set_modes(modes: Sequence[Any]) -> None:
+def set_function_modes(modes: Sequence[Any]) -> None:
     for _ in range(function_mode_count()):
         internals.pop_function_mode()
     for mode in modes:
@@ -149,28 +149,30 @@ def _place_among(modes: Sequence[Any]) -> tuple[Table | None, int]:
 @contextlib.contextmanager
 def beneath_other_modes(*own: TorchFunctionMode) -> Iterator[None]:
     """Enters modes of ours so that a user's get each call first, as if ours were not there."""
-    modes = _modes()
+    modes = function_modes()
     _, place = _place_among(modes)
     try:
-        _set_modes([*modes[:place], *own, *modes[place:]])
+        set_function_modes([*modes[:place], *own, *modes[place:]])
         yield
     finally:
-        _set_modes([mode for mode in _modes() if not any(mode is each for each in own)])
+        set_function_modes(
+            [mode for mode in function_modes() if not any(mode is each for each in own)]
+        )
 
 
 def has_other_modes() -> bool:
     """Whether a user's mode would get the next call before any of ours."""
-    return _place_among(_modes())[1] < function_mode_count()
+    return _place_among(function_modes())[1] < function_mode_count()
 
 
 @contextlib.contextmanager
 def without_other_modes() -> Iterator[None]:
-    modes = _modes()
+    modes = function_modes()
     try:
-        _set_modes(modes[: _place_among(modes)[1]])
+        set_function_modes(modes[: _place_among(modes)[1]])
         yield
     finally:
-        _set_modes(modes)
+        set_function_modes(modes)
 
 
 @keep_dynamo_out
@@ -178,7 +180,7 @@ def redirected(table: Table) -> contextlib.AbstractContextManager[Any]:
     """A scope in which the table, or one that includes it, is in force."""
     if function_mode_count() == 0:
         return Redirection(table)
-    modes = _modes()
+    modes = function_modes()
     current, place = _place_among(modes)
     if current is not None and (current is table or current.precedence > table.precedence):
         return contextlib.nullcontext()
@@ -186,7 +188,7 @@ def redirected(table: Table) -> contextlib.AbstractContextManager[Any]:
 
 
 def is_redirected() -> bool:
-    return any(isinstance(mode, Redirection) for mode in _modes())
+    return any(isinstance(mode, Redirection) for mode in function_modes())
 
 
 @contextlib.contextmanager
@@ -196,16 +198,18 @@ def unredirected(function: Any = None) -> Iterator[None]:
     def is_left(mode: Any) -> bool:
         return isinstance(mode, Redirection) and (function is None or function in mode.routes)
 
-    modes = _modes()
+    modes = function_modes()
     try:
-        _set_modes([mode for mode in modes if not is_left(mode)])
+        set_function_modes([mode for mode in modes if not is_left(mode)])
         yield
     finally:
-        _set_modes(modes)
+        set_function_modes(modes)
 
 
 def modes_leave_our_ops_alone() -> bool:
-    return all(isinstance(m, Redirection) or internals.sets_default_device(m) for m in _modes())
+    return all(
+        isinstance(m, Redirection) or internals.sets_default_device(m) for m in function_modes()
+    )
 
 
 def op_observer() -> Any:
@@ -215,7 +219,7 @@ def op_observer() -> Any:
 
 
 def has_op_observer() -> bool:
-    return any(hasattr(mode, "run_op") for mode in _modes())
+    return any(hasattr(mode, "run_op") for mode in function_modes())
 
 
 def has_redirection() -> bool:

@@ -18,6 +18,7 @@ from torchnnx._compile.extents import extent
 from torchnnx._compile.graph import Graph, Layout, Node, Value, View, map_views
 from torchnnx._compile.lowering import pointwise
 from torchnnx._compile.lowering.builder import DTYPES, Builder, Unsupported, is_native, require
+from torchnnx._compile.modes import DispatchMode
 from torchnnx._compile.passes.fusion import fuse
 from torchnnx._compile.plan.calls import Call, Section, calls_of, copying, numbered, runner
 from torchnnx._compile.schemas import (
@@ -56,7 +57,7 @@ def _results(op: Any, args: Sequence[Any]) -> Sequence[Tensor]:
     return [results] if isinstance(results, Tensor) else results
 
 
-class _Recorder(internals.DispatchMode):
+class _Recorder(DispatchMode):
     """Each storage that the op is given or makes is a value. Any other is a constant."""
 
     def __init__(self, take: Callable[[], list[Any]]) -> None:
@@ -66,10 +67,6 @@ class _Recorder(internals.DispatchMode):
         self.values: dict[int, Value] = {}  # by address
         self.constants: dict[Value, Tensor] = {}
         self.alive: list[Tensor] = []  # so that no address is used twice
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or else torch imports Dynamo, which takes seconds
 
     def track(self, tensor: Tensor) -> Tensor:
         require(tensor.is_cpu and tensor.dtype in DTYPES)
@@ -145,11 +142,8 @@ def _record(op: Any, args: Sequence[Any], layouts: Sequence[Layout], take: Any) 
         return tensor
 
     args = _with_tensors(args, operand)
-    internals.push_dispatch_mode(recorder)  # `with` sets globals of torch's, which threads share
-    try:
+    with recorder:
         results = _results(op, args)
-    finally:
-        internals.pop_dispatch_mode(None)
     recorder.keep_kernel_calls()
     for tensor, layout in zip(results, layouts, strict=True):
         given.append(recorder.result_value(tensor, layout, given))

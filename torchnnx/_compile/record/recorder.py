@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchnnx._base import internals, internals_capture
+from torchnnx._base import internals
 from torchnnx._compile.errors import Refusal
+from torchnnx._compile.modes import DispatchMode
 from torchnnx._compile.record.blanks import Blanks
 from torchnnx._compile.record.draws import Draws
 from torchnnx._compile.record.memory import (
@@ -33,7 +34,7 @@ aten = torch.ops.aten
 _FEW_ELEMENTS = 8
 
 
-class Recorder(internals.DispatchMode):
+class Recorder(DispatchMode):
     records_for_replay = True  # for `internals.is_captured`
 
     adopt: Callable[[Tensor], None]  # is given each tensor that comes from nowhere
@@ -57,16 +58,6 @@ class Recorder(internals.DispatchMode):
         self.is_for_one_call = False  # so its reads need no checks
         self.only_runs = False  # a backward pass whose real gradients are all that is wanted
         self._reads = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or else torch imports Dynamo, which takes seconds
-
-    def __enter__(self) -> None:
-        internals_capture.push_dispatch_mode(self)  # the base class also sets flags for all threads
-
-    def __exit__(self, *_: Any) -> None:
-        internals_capture.pop_dispatch_mode(None)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         profiler = sys.getprofile()
