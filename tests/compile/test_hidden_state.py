@@ -139,18 +139,6 @@ def test_a_value_that_lies_in_no_namespace(way):
     compare(scenario, count=3)
 
 
-def test_a_seed_that_happens_to_leave_the_state_as_it_was():
-    def seeded(x):
-        np.random.seed(0)
-        return x * np.random.rand()
-
-    def scenario(wrap):
-        f = wrap(seeded)
-        yield seeded(1.0), f(rand(2)), np.random.rand(), f(rand(2)), np.random.rand()
-
-    compare(scenario, refusal="NumPy's random numbers")
-
-
 def by_attribute(owner, name, other=None):
     return lambda: getattr(owner, name), functools.partial(setattr, owner, name), other
 

@@ -5,12 +5,10 @@ ones, and a function that cannot be replayed starts afresh.
 """
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,13 +20,12 @@ from torchnnx._compile.peeks import Peeks
 from torchnnx._compile.record.draws import Draws
 from torchnnx._compile.record.recorder import Recorder
 from torchnnx._compile.script import Script
-from torchnnx._compile.state import changes, guards
+from torchnnx._compile.state import changes, generators, guards
 from torchnnx._compile.state.walk import State
 from torchnnx._compile.state.watch import Watch
 from torchnnx._core.redirection import function_modes, set_function_modes
 
 _ROOTS = ("f", "args", "kwargs", "the default device")
-_GLOBAL_DRAWS: tuple[Any, ...] = (random.random, np.random.rand)
 
 
 class Hook:
@@ -52,6 +49,7 @@ class Trial:
         self.recorder = recorder = Recorder(self.draws, may_vary, earlier and earlier.sizes)
         self.inputs = Inputs(recorder, self.script, shapes, heir)
         self.state = self.inputs.state = State(self.inputs.meet, self.draws.meet)
+        self.state.keeps_draws = is_lenient
         recorder.adopt, recorder.constant = self.inputs.adopt, self.script.constant
         recorder.is_for_one_call, self.draws.real = is_lenient, recorder.real
         self.hooks: list[Hook] = []
@@ -63,7 +61,7 @@ class Trial:
         state, settings = self.state, self._watch.settings
         with self.unobserved():
             settings.start()
-            state.wholes += [changes.whole_of_generator(each.__self__) for each in _GLOBAL_DRAWS]
+            state.wholes += map(generators.whole_of, (generators.PYTHONS, generators.NUMPYS))
             accesses = [guards.Access(guards.INDEX, guards.ROOTS, *p) for p in enumerate(_ROOTS)]
             given = list(map(state.visit, roots, accesses))
         with self._observed():
@@ -117,7 +115,7 @@ class Trial:
             for part in reversed(self.state.parts):
                 part.undo()
             for whole in reversed(self.state.wholes):
-                if not (self.is_lenient and whole.is_random):
+                if not (self.state.keeps_draws and whole.is_random):
                     whole.undo()
             self.recorder.undo()
             if not self.recorder.only_runs:

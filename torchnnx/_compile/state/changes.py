@@ -1,7 +1,6 @@
 """Finds what a trial did to the Python state that it reached, and takes it back."""
 
 import collections
-import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -192,44 +191,6 @@ def whole_of(value: Any, path: str) -> Whole:
 
     kept = value.copy() if isinstance(value, np.ndarray | set | frozenset) else value[:]
     return Whole(lambda: contents_of(value), restore, contents_of(value), path)
-
-
-class _Comparable(NamedTuple):
-    """NumPy's generators keep arrays in their state."""
-
-    state: Any
-
-    def __ne__(self, other: Any) -> bool:
-        return _flat(self.state) != _flat(other.state)
-
-
-def _flat(state: Any) -> Any:
-    if isinstance(state, dict):
-        return [_flat(each) for each in state.values()]
-    return state.tobytes() if isinstance(state, np.ndarray) else state
-
-
-RANDOM_KINDS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-
-
-def whole_of_generator(generator: Any) -> Whole:
-    if isinstance(generator, random.Random):
-        state = generator.getstate
-        return Whole(state, generator.setstate, state(), "Python's random numbers", True)
-    generator = getattr(generator, "bit_generator", generator)
-    is_older = hasattr(generator, "get_state")
-
-    def get() -> _Comparable:
-        return _Comparable(generator.get_state(legacy=False) if is_older else generator.state)
-
-    def restore(before: _Comparable) -> None:
-        generator.set_state(before.state) if is_older else setattr(generator, "state", before.state)
-
-    return Whole(get, restore, get(), "NumPy's random numbers", True)
-
-
-def global_random_states() -> tuple[Any, ...]:
-    return random.getstate(), repr(_flat(np.random.get_state(legacy=False)))
 
 
 def script_attributes(module: Any) -> tuple[Any, ...]:

@@ -19,7 +19,6 @@ _ATTRIBUTE_OPS = {
 _LOADS: tuple[str, ...]
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
 _LOADS += ("LOAD_SUPER_ATTR", "LOAD_CLASSDEREF", "IMPORT_FROM")
-_SEEDING = ("seed", "set_state", "setstate")
 _TESTS = ("POP_JUMP", "UNARY_NOT", "TO_BOOL")
 _COMPARING = {"IS_OP", "COMPARE_OP", "BUILD_TUPLE", "BUILD_LIST"}
 # With one of these, code can reach attributes that it does not name.
@@ -42,7 +41,6 @@ class Names(NamedTuple):
     bare: tuple[str, ...]  # whose values it uses otherwise than before a dot
     imports: tuple[str, ...]  # a relative one begins with dots
     reaches_unnamed: bool
-    seeds: bool  # Python's or NumPy's global generator
     tests_for_int: bool  # by `type`, which a size that varies would fail
 
 
@@ -89,9 +87,9 @@ def names_in(code: CodeType) -> Names:
         bare = [name for name, (op, dot) in loads if op not in _ATTRIBUTE_OPS or "__" in dot]
         compares = any(a == ("LOAD_GLOBAL", "int") and b[0] in _COMPARING for a, b in pairs)
         tests_for_int = "type" in named_by(_GLOBAL_OPS) and compares
-        seeds = any(a[1] == "random" and b[1] in _SEEDING for a, b in pairs if a[0] != "LOAD_CONST")
-        flags = reaches_unnamed, seeds, tests_for_int
-        names = Names(named_by(_GLOBAL_OPS), attributes, tuple(bare), imports, *flags)
+        names = Names(
+            named_by(_GLOBAL_OPS), attributes, tuple(bare), imports, reaches_unnamed, tests_for_int
+        )
         _known[code] = names
     return names
 

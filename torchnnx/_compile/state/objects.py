@@ -4,9 +4,9 @@ import array
 import contextvars
 import functools
 import gc
+import inspect
 import logging
 import operator
-import random
 import types
 import weakref
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ import torch
 from torchnnx._base import internals_capture
 from torchnnx._base.internals_capture import address_of
 from torchnnx._compile.errors import STANDARD, USER, Refusal, author_of
-from torchnnx._compile.state import changes
+from torchnnx._compile.state import changes, generators
 from torchnnx._compile.state.guards import (
     ANY,
     ATTRIBUTE,
@@ -100,10 +100,9 @@ def _torch_generator(state: "State", value: Any, access: Access) -> None:
     state.row(Access(CALL, place, address_of, access.path), EQUALS, address_of(value))
 
 
-def _other_generator(state: "State", value: Any, access: Access) -> None:
-    state.note(value, access, TYPE, type(value))
-    if not isinstance(value, random.SystemRandom):  # which has no state, and calls the system
-        state.wholes.append(changes.whole_of_generator(value))
+def _seed_sequence(state: "State", value: Any, access: Access) -> None:
+    _instance(state, value, access)
+    state.when_named("spawn", generators.refuse_spawning)
 
 
 def _buffer(state: "State", value: Any, access: Access) -> None:
@@ -270,7 +269,8 @@ _BY_KIND: dict[type, Any] = {
     contextvars.ContextVar: _holding(operator.methodcaller("get", None)),
     **dict.fromkeys(_VIEWS, _holding(viewed)),
     **dict.fromkeys((staticmethod, classmethod), _with_parts("__func__")),
-    **dict.fromkeys(changes.RANDOM_KINDS, _other_generator),
+    **dict.fromkeys(generators.KINDS, generators.visit),
+    np.random.SeedSequence: _seed_sequence,
     **dict.fromkeys((np.ndarray, set, frozenset, bytearray, array.array), _buffer),
     **dict.fromkeys((types.BuiltinFunctionType, types.MethodWrapperType), _builtin),
     **dict.fromkeys((operator.attrgetter, operator.methodcaller), _getter),
@@ -280,3 +280,5 @@ _BY_KIND: dict[type, Any] = {
 
 def visit_object(state: "State", value: Any, access: Access) -> None:
     next(_BY_KIND[each] for each in type(value).__mro__ if each in _BY_KIND)(state, value, access)
+    if inspect.isroutine(value):
+        generators.note_routine(state, value)

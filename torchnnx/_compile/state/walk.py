@@ -55,6 +55,7 @@ class State:
     ) -> None:
         self.guards, self._meet_tensor = guards.Guards(), meet_tensor
         self.meet_generator = meet_generator
+        self.keeps_draws = False  # whether what the trial draws in Python or NumPy is to stand
         self.places: dict[int, int] = {}  # by the id of an object, or of its stand-in
         self.found: dict[int, Any] = {}  # by place
         self.given: dict[int, Any] = {}
@@ -98,13 +99,16 @@ class State:
             for name in new:
                 for namespace in self._waiting[readers].pop(name, ()):
                     self._read(namespace, name)
-                for guard in self._later.pop(name, ()) if readers is USER else ():
-                    guard()
+                for action in self._later.pop(name, ()) if readers is USER else ():
+                    action()
+
+    def when_named(self, name: str, action: Callable[[], None]) -> None:
+        """Acts once the user's code names this attribute, which it may have done already."""
+        action() if name in self._names[USER] else self._later.setdefault(name, []).append(action)
 
     def derive_if_named(self, owner: Any, name: str, function: Callable[[Any], Any]) -> None:
         path = f"{self.guards.paths[self.places[id(owner)]]}.{name}"
-        guard = functools.partial(self.derive, owner, function, path)
-        guard() if name in self._names[USER] else self._later.setdefault(name, []).append(guard)
+        self.when_named(name, functools.partial(self.derive, owner, function, path))
 
     def expose(self, names: Iterable[str]) -> None:
         """What has one of these names may reach C code, which reads all of a `SimpleNamespace`."""

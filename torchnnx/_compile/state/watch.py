@@ -7,6 +7,7 @@ import gc
 import importlib.util
 import logging
 import os
+import random
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ from torchnnx._compile.errors import (
     module_of,
 )
 from torchnnx._compile.state import shadows
-from torchnnx._compile.state.changes import global_random_states, items_of
+from torchnnx._compile.state.changes import items_of
 from torchnnx._compile.state.code import names_in, nested_in
 from torchnnx._compile.state.impure import cause_against
 from torchnnx._compile.state.objects import guard_addresses
@@ -59,6 +60,7 @@ _ALWAYS_SEEN = {"tolist", "numpy", *vars(torch.Generator), *_KERNELS}  # whoever
 _ENGINE = internals_capture.engine_entry.__code__
 _ENVIRONMENT = type(os.environ).__getitem__.__code__
 _LOG_LEVEL, _LOG = logging.Logger.isEnabledFor.__code__, logging.Logger.findCaller.__code__
+_SEED = random.Random.seed.__code__
 _AS_TEXT = (torch.SymInt.__repr__.__code__, torch.SymInt.__hash__.__code__)
 
 
@@ -206,8 +208,6 @@ class Watch:
                 set(names.globals) & vars(builtins).keys() - _BUILTINS, vars(builtins)
             )
             self._nested.update(nested_in(code))
-            if names.seeds:  # so it may draw and yet leave them as they were
-                state.ask(global_random_states, "the state of Python's or NumPy's random numbers")
             if names.tests_for_int:
                 self.needs_ints = Refusal("it asks for the type of what may be a size")
             for name in names.imports:
@@ -241,7 +241,7 @@ class Watch:
             return functools.partial(setattr, self, "_skipped")
         if code is _ENGINE:
             return self._observer.enter_engine
-        if any(code is each for each in (_LOG, _LOG_LEVEL, _ENVIRONMENT, *_AS_TEXT)):
+        if any(code is each for each in (_LOG, _LOG_LEVEL, _ENVIRONMENT, _SEED, *_AS_TEXT)):
             return self._on_library
         if _is_zero_grad(code, module):
             return self._on_zero_grad
@@ -268,6 +268,9 @@ class Watch:
         elif frame.f_code is _ENVIRONMENT:
             name = frame.f_locals["key"]
             self._ask(f"os.environ[{name!r}]", os.environ.get, name)
+        elif frame.f_code is _SEED:
+            if frame.f_locals["a"] is None:  # C then asks the system, which no profiler sees
+                raise Refusal("it draws the system's random numbers")
         elif frame.f_code is _LOG:
             raise Refusal("it writes to a log", may_pass=True)
         else:
