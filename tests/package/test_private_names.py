@@ -1,4 +1,4 @@
-"""Torch's private names are in one file, and a missing one takes only its own feature away."""
+"""Torch's private names are in one place, and a missing one takes only its own feature away."""
 
 import ast
 import subprocess

@@ -1,7 +1,8 @@
 """Torch's private names, in groups by the feature that needs them.
 
 A release of torch that lacks one loses that feature alone, and says so when the feature is used.
-Only `forward_ad._current_level` is read elsewhere, since it changes and is needed in every call.
+The group for compiled steps is in internals_capture.py. Only `forward_ad._current_level` is read
+elsewhere, since it changes and is needed in every call.
 """
 
 import contextlib
@@ -153,24 +154,16 @@ fp32_precision = _private("_C._get_fp32_precision_getter")
 
 _private = _needed_for("attention on a GPU")
 attention_backend = _private("_fused_sdp_choice")  # 0 for the one that is not fused
+safe_softmax = _private("ops.aten._safe_softmax.default")
 softmax_pullback = _private("_softmax_backward_data")
-
-_private = _needed_for("compiled steps")
-OpOverload = _private("_ops.OpOverload")
-DispatchMode = _private("utils._python_dispatch:TorchDispatchMode")
-schema_of = operator.attrgetter("_schema")
-GROUPS["compiled steps"].append(_PRINTER := "utils._sympy.printers:PythonPrinter")
-GROUPS["compiled steps"] += (_MARKS := ["_dynamo:mark_static", "_dynamo:maybe_mark_dynamic"])
 
 # These are only looked for among the calls, so a torch that lacks one loses nothing.
 weight_norm = find("_weight_norm")
 legit_batch_norm = find("_native_batch_norm_legit")
 updating_batch_norm = find("ops.aten._batch_norm_with_update")
-safe_softmax = find("ops.aten._safe_softmax.default")
 mask_is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
 
 _private = _needed_for("torch.compile")
-dynamo_callback = _private("_C._dynamo.eval_frame.get_eval_frame_callback")
 _set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
 _FrameAction = _private("_C._dynamo.eval_frame._FrameAction")
 _FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
@@ -191,7 +184,19 @@ saved_tensor_hooks = functools.partial(_saved_tensor_hooks, True)  # the innermo
 node_class_of = operator.attrgetter("_backward_cls")
 
 
+def evaluated_by_dynamo(function: Function) -> Function:
+    """Dynamo then calls it while tracing. `assume_constant_result` would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@evaluated_by_dynamo
+def in_forward_mode() -> bool:
+    """`in_dual_level` for code that Dynamo traces, which would read the level once for a graph."""
     return forward_ad._current_level >= 0
 
 
@@ -206,14 +211,6 @@ def may_read(tensor: Tensor) -> bool:
     if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
     return not dispatch_mode_count() or is_captured()
-
-
-def in_forward_mode() -> bool:
-    """`in_dual_level`, which Dynamo asks anew each time. It reads a global once for a graph."""
-    return forward_ad._current_level >= 0
-
-
-vars(in_forward_mode)["_dynamo_marked_constant"] = True  # `assume_constant_result` imports Dynamo
 
 
 @contextlib.contextmanager
@@ -247,7 +244,7 @@ def may_be_differentiated() -> bool:
     return torch.is_grad_enabled() or in_dual_level() or transforms_active()
 
 
-def is_tracer_s(kind: Any) -> bool:
+def is_tracer_class(kind: Any) -> bool:
     """Whether tensors of this class only stand for plain ones while a program is traced."""
     return issubclass(kind, (_present(_FakeTensor), _present(_FunctionalTensor)))
 
@@ -263,7 +260,7 @@ def sets_default_device(mode: Any) -> bool:
 
 def redefines_ops(kind: Any) -> bool:
     """Whether a tensor subclass gives torch's ops a meaning of its own, as DTensor does."""
-    if is_tracer_s(kind):
+    if is_tracer_class(kind):
         return False
     for base in kind.__mro__[: kind.__mro__.index(Tensor)]:
         handler = base.__dict__.get("__torch_function__", _NO_FUNCTION_HANDLER)
@@ -400,13 +397,3 @@ def forget_version(node: Any, position: int) -> None:
     """Lets a node unpack this saved tensor even if it was changed in place."""
     with contextlib.suppress(RuntimeError):  # it has been freed, or has hooks already
         node._raw_saved_tensors[position].register_hooks(lambda kept: kept, lambda kept: kept)
-
-
-def size_as_text(expression: Any) -> str:
-    """A symbolic size as Python. The printer is looked up late, since it imports sympy."""
-    return find(_PRINTER, "compiled steps")().doprint(expression)
-
-
-def mark_for_dynamo(tensor: Tensor, axis: int, varies: bool) -> None:
-    """Dynamo is looked up late, since importing it takes seconds."""
-    find(_MARKS[varies], "compiled steps")(tensor, axis)

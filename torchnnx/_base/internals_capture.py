@@ -22,6 +22,8 @@ from torchnnx._base.internals import (
 _FEATURE = "compiled steps"
 
 _private = _needed_for(_FEATURE)
+OpOverload = _private("_ops.OpOverload")
+DispatchMode = _private("utils._python_dispatch:TorchDispatchMode")
 FakeTensorMode = _private("_subclasses.fake_tensor.FakeTensorMode")
 LeafNode = _private("_C._functions.AccumulateGrad")
 function_modes_disabled = _private("_C._is_torch_function_all_disabled")
@@ -49,7 +51,12 @@ set_fp32_precision = _private("_C._set_fp32_precision_setter")
 extension = find("_C")
 _COMPOSITE = _private("_C.DispatchKey.CompositeImplicitAutograd")
 _VMAP = _private("_C._functorch.TransformType.Vmap")
+# Looked up on first use, since they import sympy and Dynamo.
+_PRINTER = "utils._sympy.printers:PythonPrinter"
+_MARKS = ("_dynamo:mark_static", "_dynamo:maybe_mark_dynamic")
+GROUPS[_FEATURE] += [_PRINTER, *_MARKS]
 
+schema_of = operator.attrgetter("_schema")
 base_of = operator.attrgetter("_base")
 version_of = operator.attrgetter("_version")
 address_of = operator.attrgetter("_cdata")  # of the C++ object behind a storage or a generator
@@ -112,3 +119,12 @@ def new_size(sizes: Any, name: str, value: int) -> torch.SymInt:
 
     symbol = sizes.create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
     return sizes.create_symintnode(symbol, hint=value)
+
+
+def size_as_text(expression: Any) -> str:
+    """A symbolic size as Python."""
+    return find(_PRINTER, _FEATURE)().doprint(expression)
+
+
+def mark_for_dynamo(tensor: torch.Tensor, axis: int, varies: bool) -> None:
+    find(_MARKS[varies], _FEATURE)(tensor, axis)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._base import internals
+from torchnnx._base import internals_capture
 from torchnnx._compile.extents import is_symbolic
 from torchnnx._compile.graph import Graph, Node, Value, View, check
 from torchnnx._compile.schemas import is_op
@@ -45,7 +45,7 @@ def _about_sizes(graph: Graph) -> list[Node]:
 def _mark(graph: Graph, inputs: list[Any]) -> None:
     for value, tensor in zip(graph.inputs, inputs, strict=True):
         for axis, size in enumerate(value.layout.sizes if value.layout else ()):
-            internals.mark_for_dynamo(tensor, axis, varies=is_symbolic(size))
+            internals_capture.mark_for_dynamo(tensor, axis, varies=is_symbolic(size))
 
 
 def by_inductor(graph: Graph) -> Callable[[list[Any]], list[Any]]:

@@ -81,7 +81,9 @@ class Inputs:
         recorder = self._recorder
         if not is_ordinary(tensor) or is_stand_in(tensor) or self._is_made(tensor):
             return guards.IS, tensor, tensor
-        if path.startswith(_ARGUMENTS) and (tensor.is_meta or internals.is_tracer_s(type(tensor))):
+        if path.startswith(_ARGUMENTS) and (
+            tensor.is_meta or internals.is_tracer_class(type(tensor))
+        ):
             raise Refusal("its argument has no values", is_silent=True)
         numbers = self._numbers(tensor, path)
         value = recorder.add_input(tensor, self._script.held(place))

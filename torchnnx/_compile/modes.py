@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torchnnx._base import internals, internals_capture
+from torchnnx._base import internals_capture
 
 
-class DispatchMode(internals.DispatchMode):
+class DispatchMode(internals_capture.DispatchMode):
     """Entering torch's own also sets flags that all threads share."""
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchnnx._base import internals
+from torchnnx._base import internals_capture
 from torchnnx._core.op import Op
 
 
@@ -20,18 +20,18 @@ class Signature(NamedTuple):
 
 
 def is_op(op: Any) -> bool:
-    return isinstance(op, internals.OpOverload)
+    return isinstance(op, internals_capture.OpOverload)
 
 
 @functools.cache
 def name_of(op: Any) -> str:
     """Without its overload, and without its namespace if that is `aten`. Empty if it is no op."""
-    return internals.schema_of(op).name.removeprefix("aten::") if is_op(op) else ""
+    return internals_capture.schema_of(op).name.removeprefix("aten::") if is_op(op) else ""
 
 
 @functools.cache
 def signature_of(op: Any) -> Signature:
-    schema = internals.schema_of(op)
+    schema = internals_capture.schema_of(op)
     is_known = op.namespace in ("aten", "prims", "torchnnx")
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     # torch keeps a dtype, a layout or a memory format as its number, but takes that number too.

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from torchnnx._base import internals
+from torchnnx._base import internals_capture
 from torchnnx._compile.extents import is_symbolic
 from torchnnx._compile.graph import Binding, Graph, Layout, Node, Value, View, values_in
 from torchnnx._compile.schemas import declaration_of, is_op, signature_of
 
 _functions = itertools.count()
-_printed = functools.lru_cache(maxsize=4096)(internals.size_as_text)
+_printed = functools.lru_cache(maxsize=4096)(internals_capture.size_as_text)
 
 
 def _detached(output: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torchnnx._base.internals import PLAIN_TYPES, has_storage
+from torchnnx._base.internals import PLAIN_TYPES, evaluated_by_dynamo, has_storage
 from torchnnx._kernels import binaries, cuda, stock
 from torchnnx._kernels.cuda import trial
 from torchnnx._kernels.interface import CpuKernels, CudaKernels, Kernels
@@ -91,15 +91,13 @@ def backend_for(tensor: Tensor) -> Kernels:
     return by_device[device]
 
 
+@evaluated_by_dynamo
 def lacks_kernels_on(device: torch.device) -> bool:
     """As far as can be told without a real tensor."""
     known = by_device.get("cpu" if device.type == "cpu" else device)
     if known is not None or device.type == "meta":
         return known is stock
     return device.type != "cuda" or bool(torch.version.hip) or not binaries.cuda_report()[0]
-
-
-vars(lacks_kernels_on)["_dynamo_marked_constant"] = True  # `assume_constant_result` imports Dynamo
 
 
 def lacks_kernels(tensor: Tensor) -> bool:

@@ -13,7 +13,12 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from torchnnx._base.dtypes import FLOATS
-from torchnnx._base.internals import PLAIN_TYPES, has_function_handler, is_tracer_s, redefines_ops
+from torchnnx._base.internals import (
+    PLAIN_TYPES,
+    has_function_handler,
+    is_tracer_class,
+    redefines_ops,
+)
 from torchnnx._base.window import per_axis
 from torchnnx._core.redirection import Declined, Route, has_redirection, without_redirection
 from torchnnx._core.stock import WITHOUT_KERNELS, leaves_to_stock, mended
@@ -40,7 +45,7 @@ def _without_kernels(tensor: Tensor, dtypes: Collection[torch.dtype]) -> Decline
 
 def _is_subclass(value: Any) -> bool:
     kind = type(value)
-    return kind not in PLAIN_TYPES and isinstance(value, Tensor) and not is_tracer_s(kind)
+    return kind not in PLAIN_TYPES and isinstance(value, Tensor) and not is_tracer_class(kind)
 
 
 def _for_subclass(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._base import internals_capture
-from torchnnx._base.internals import schema_of
+from torchnnx._base.internals_capture import schema_of
 from torchnnx._compile.errors import Refusal
 from torchnnx._compile.record import blanks, writes
 from torchnnx._compile.record.memory import Layout, extent, leaves, mapped, new_value

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnnx._base.internals import schema_of
+from torchnnx._base.internals_capture import schema_of
 from torchnnx._compile.errors import Refusal
 from torchnnx._compile.record.memory import leaves, mapped, order_of
 
