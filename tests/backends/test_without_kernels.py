@@ -133,6 +133,11 @@ def test_our_ops_stay_where_stock_s_are_wrong_or_refuse():
     assert torch.autograd.grad(nx.group_norm(x, 1, None, bias).sum(), bias)[0] == 2
 
 
+def test_a_fused_softplus_module_keeps_its_threshold():
+    x, module = torch.linspace(-3, 3, 8)[None], nn.Softplus(2, threshold=1)
+    assert_close(nx.bias_act(x, None, module), module(x))
+
+
 def test_attention_in_a_half_type_has_its_higher_orders():
     inputs = [*random(3, 1, 2, 5, 4, dtype=torch.float16)]
 

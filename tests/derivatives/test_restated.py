@@ -136,6 +136,26 @@ def test_backward_frees_the_arguments():
     assert alive() is None
 
 
+def test_a_method_in_place_is_functionalized():
+    def f(x):
+        return (x * 2).cumprod_(0).sum()
+
+    x = random(4)
+    assert_close(func.grad(func.functionalize(nx.accelerated()(f)))(x), func.grad(f)(x))
+
+
+@nx.accelerated()
+def test_a_write_that_vmap_refuses_changes_nothing():
+    x, index = torch.ones(2), torch.tensor([0, 1])
+    for write in (
+        lambda each: x.scatter_reduce_(0, index, each, "prod"),
+        lambda each: nx.leaky_relu(x, each[:1], inplace=True),
+    ):
+        with pytest.raises(RuntimeError, match="vmap"):
+            func.vmap(write)(torch.ones(3, 2))
+        assert x.tolist() == [1, 1]
+
+
 def test_nested_scopes_correct_once():
     x = random(3, 1, 2, requires_grad=True)
 

@@ -39,9 +39,10 @@ def test_as_stock(shape, reduction, target, is_weighted, smoothing):
 
 
 @pytest.mark.filterwarnings("ignore:size_average")
-@pytest.mark.parametrize("options", [{"size_average": False}, {"reduce": False}, {"reduce": True}])
-def test_the_older_options(options):
-    inputs = operands((5, 4), False)
+@pytest.mark.parametrize("name", ["size_average", "reduce"])
+@pytest.mark.parametrize("value", [False, True, 0, 1], ids=repr)
+def test_the_older_options(name, value):
+    inputs, options = operands((5, 4), False), {name: value}
     assert_close(nx.cross_entropy(*inputs, **options), F.cross_entropy(*inputs, **options))
 
 

@@ -115,8 +115,10 @@ def choice(function: str, name: str, value: Any, choices: Collection[str]) -> st
     raise error(f"{function}: {name} must be one of {expected}, got {describe(value)}")
 
 
-def reduction_of(reduction: str, size_average: bool | None, reduce: bool | None) -> str:
+def reduction_of(reduction: str, size_average: Any, reduce: Any) -> str:
     """A loss's `reduction`, which stock's two older arguments override."""
     if size_average is None and reduce is None:
         return reduction
-    return "none" if reduce is False else "sum" if size_average is False else "mean"
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"

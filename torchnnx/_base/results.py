@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.func import debug_unwrap
 
 from torchnnx._base.internals import dispatch_mode_count, transforms_active, unsafe_view
 
@@ -19,9 +21,16 @@ def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
     return result.view(shape) if torch.jit.is_tracing() else unsafe_view(result, shape)
 
 
+def _is_too_small(x: Tensor, result: Tensor) -> bool:
+    """Whether x is expanded, or lacks an axis that `vmap` maps in the result."""
+    if 0 in x.stride():
+        return True
+    return not is_dynamo_compiling() and debug_unwrap(x).ndim < debug_unwrap(result).ndim
+
+
 def written_to(x: Tensor, result: Tensor) -> Tensor:
     """`x.copy_(result)`, but for the derivative that a functionalized copy lacks."""
     is_traced = torch.compiler.is_compiling() or transforms_active() or dispatch_mode_count()
-    if not is_traced or 0 in x.stride():  # `fill_` would change an expanded x before `add_` refuses
+    if not is_traced or _is_too_small(x, result):  # `fill_` would change x before `add_` refuses
         return x.copy_(result)
     return x.fill_(-0.0).add_(result)  # only -0 + y is y for every y

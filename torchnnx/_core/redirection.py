@@ -188,6 +188,8 @@ def redirected(table: Table) -> contextlib.AbstractContextManager[Any]:
 
 
 def is_redirected() -> bool:
+    if function_mode_count() == 0:
+        return False
     return any(isinstance(mode, Redirection) for mode in function_modes())
 
 
@@ -204,6 +206,14 @@ def unredirected(function: Any = None) -> Iterator[None]:
         yield
     finally:
         set_function_modes(modes)
+
+
+def call_unredirected(function: Any, call: Callable[..., T], *args: Any) -> T:
+    """`call(*args)` under `unredirected(function)`, which is slow and which Dynamo cannot trace."""
+    if is_dynamo_compiling() or not is_redirected():
+        return call(*args)
+    with unredirected(function):
+        return call(*args)
 
 
 def modes_leave_our_ops_alone() -> bool:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from torchnnx._base.checks import reduction_of
 from torchnnx._base.dtypes import HALVES
 from torchnnx._base.internals import autocast_enabled, in_forward_mode, transforms_active
 from torchnnx._base.results import written_to
 from torchnnx._core import pruning
-from torchnnx._core.redirection import is_redirected, unredirected
+from torchnnx._core.redirection import call_unredirected
 from torchnnx._core.zeros import zero
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
@@ -103,16 +103,20 @@ class Restated(NamedTuple):
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """In place of stock's function, for a caller that is not a route."""
-        if not is_dynamo_compiling() and is_redirected():
-            with unredirected():  # or the scope would restate it again
-                return self.call(*args, **kwargs)
+        return call_unredirected(None, self._run_if_due, args, kwargs)  # or a scope would take it
+
+    def _run_if_due(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         named = self.named(args, kwargs) if self.is_due() else None
         return self.stock(*args, **kwargs) if named is None else self.run(args, kwargs, named)
 
+    def overwrite(self, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+        """`run`, with its result written to the input."""
+        x, before = named["input"], named["input"].clone()
+        return written_to(x, self.run((before, *args[1:]), kwargs, {**named, "input": before}))
+
     def run(self, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
         if named.get("inplace"):  # only activations without parameters take this
-            before = named["input"].clone()
-            return written_to(named["input"], self.run((before,), {}, {"input": before}))
+            return self.overwrite((), {}, {"input": named["input"]})
         is_plain = not (transforms_active() or in_forward_mode())
         if self.fault == PLAIN or (self.alone and not is_plain):
             return self.formula(**named)

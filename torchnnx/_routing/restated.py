@@ -6,18 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchnnx._base import internals
 from torchnnx._base.borrowing import borrowed
-from torchnnx._core.redirection import (
-    Declined,
-    Route,
-    Table,
-    is_redirected,
-    redirected,
-    unredirected,
-)
+from torchnnx._core.redirection import Declined, Route, Table, call_unredirected, redirected
 from torchnnx._core.restated import RESTATED
 from torchnnx._ops import restated  # noqa: F401 (it declares them)
 from torchnnx.functional._stand_in import route_through
@@ -55,22 +47,13 @@ def opened(function: Any, table: Callable[[], Table]) -> Route:
 
 def _route(function: Any, in_place: bool) -> Route:
     rule = RESTATED[function]
-
-    def run(args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
-        if not in_place:
-            return rule.run(args, kwargs, named)
-        before = args[0].clone()
-        return args[0].copy_(rule.run((before, *args[1:]), kwargs, {**named, "input": before}))
-
-    def once(*call: Any) -> Any:
-        if is_dynamo_compiling() or not is_redirected():
-            return run(*call)
-        with unredirected(function):  # or an outer scope would restate it again
-            return run(*call)
+    run = rule.overwrite if in_place else rule.run
 
     def check(*args: Any, **kwargs: Any) -> Any:
-        named = rule.named(args, kwargs)
-        return _STOCK_IS_RIGHT if named is None else lambda: once(args, kwargs, named)
+        if (named := rule.named(args, kwargs)) is None:
+            return _STOCK_IS_RIGHT
+        # An outer scope would restate it again.
+        return lambda: call_unredirected(function, run, args, kwargs, named)
 
     checked = route_through(check, _DTYPES, anywhere=True)
     return lambda args, kwargs, _="auto": (

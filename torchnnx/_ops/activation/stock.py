@@ -13,13 +13,13 @@ from torchnnx._core.stock import mended
 
 _LINEAR_SOFTPLUS = 40  # from here on, the curve is within float64's rounding of its asymptote
 
-_SPELLED_OTHERWISE: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "gelu": lambda x, _: F.gelu(x),
-    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
-    "lisht": lambda x, _: x * x.tanh(),
-    "sin": lambda x, _: x.sin(),
-    "softplus": lambda x, beta: F.softplus(x, beta, _LINEAR_SOFTPLUS),
-    "trelu": lambda x, theta: F.threshold(x, theta, 0),
+_SPELLED_OTHERWISE: dict[str, Callable[[Tensor, float, float], Tensor]] = {
+    "gelu": lambda x, *_: F.gelu(x),
+    "gelu_tanh": lambda x, *_: F.gelu(x, approximate="tanh"),
+    "lisht": lambda x, *_: x * x.tanh(),
+    "sin": lambda x, *_: x.sin(),
+    "softplus": lambda x, beta, threshold: F.softplus(x, beta, min(threshold, _LINEAR_SOFTPLUS)),
+    "trelu": lambda x, theta, _: F.threshold(x, theta, 0),
 }
 _TAKE_INPLACE = {
     name
@@ -39,5 +39,5 @@ def apply(spec: Spec, x: Tensor, inplace: bool = False) -> Tensor:
     if inplace and (hides_sign or name not in _TAKE_INPLACE):
         return written_to(x, apply(spec, x.clone()))
     if name in _SPELLED_OTHERWISE:
-        return _SPELLED_OTHERWISE[name](x, spec.formula.first)
+        return _SPELLED_OTHERWISE[name](x, *numbers)
     return mended(getattr(F, name))(x, *numbers[: len(ROWS[name].defaults)], *[True] * inplace)
