@@ -100,7 +100,7 @@ for _name in __all__:
     if callable(globals()[_name]):
         globals()[_name].__module__ = __name__
 
-# Those of releases 0.1 and 0.2 name the files of that time.
+# Pickles of releases 0.1 and 0.2 name the files of that time.
 _former = types.ModuleType("pickled names")
 vars(_former).update({name: globals()[name] for name in __all__}, AcceleratedCall=mark_of_format_2)
 for _name in (

@@ -11,7 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from torchnnx._base import internals, internals_capture
 from torchnnx._base.checks import choice, describe
 from torchnnx._core.redirection import redirected
-from torchnnx._routing.modules import Mark, keep_nested_paths, set_mark
+from torchnnx._routing.modules import Mark, set_mark
+from torchnnx._routing.nested_tensors import keep_nested_paths
 from torchnnx._routing.table import ACCELERATED
 
 if TYPE_CHECKING:

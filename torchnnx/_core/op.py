@@ -37,7 +37,7 @@ class Op(Generic[Result]):
     # Set for the derivative rules.
     node: Any
     kept: Tensor
-    edge: ClassVar[Any] = None
+    edge: ClassVar[Any] = None  # see `goes_through_result`
     first_shape: Sequence[int]
 
     def __init_subclass__(cls, name: str = "") -> None:

@@ -12,7 +12,8 @@ from torch import nn
 from torchnnx._base.checks import choice, describe
 from torchnnx._base.internals import scoped_generator
 from torchnnx._core.redirection import redirected
-from torchnnx._routing.modules import MARK, Mark, keep_nested_paths, set_mark
+from torchnnx._routing.modules import MARK, Mark, set_mark
+from torchnnx._routing.nested_tensors import keep_nested_paths
 from torchnnx._routing.table import ACCELERATED
 
 Function = TypeVar("Function", bound=Callable[..., Any])

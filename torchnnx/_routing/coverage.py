@@ -24,7 +24,7 @@ from torchnnx._core.redirection import (
     beneath_other_modes,
 )
 from torchnnx._core.stock import leaves_to_stock
-from torchnnx._routing.modules import keep_nested_paths
+from torchnnx._routing.nested_tensors import keep_nested_paths
 from torchnnx._routing.table import CORRECTED, ON_STOCK_KERNELS, ROUTES
 
 _NO_OP = "torchnnx has no such op"
@@ -65,9 +65,6 @@ class Coverage:
             name: sum(t for (n, _), t in self.times.items() if n == name) for name, _ in self.times
         }
 
-    def add_part(self, name: str, seconds: float, is_ours: bool) -> None:
-        self.add(name, "" if is_ours else "the replay calls torch" + _UNORDERED, seconds)
-
     @property
     def stock(self) -> Counter[str]:
         """How often each op stayed stock."""
@@ -79,6 +76,9 @@ class Coverage:
         else:
             self.ours[name] += 1
         self.times[name, why] = self.times.get((name, why), 0) + seconds
+
+    def add_part(self, name: str, seconds: float, is_ours: bool) -> None:
+        self.add(name, "" if is_ours else "the replay calls torch" + _UNORDERED, seconds)
 
     def __repr__(self) -> str:
         total, folded = sum(self.times.values()) or 1, list[tuple[str, str]]()

@@ -17,7 +17,7 @@ from torchnnx.functional._stand_in import check_rank, for_ranks, per_axis_or_one
 
 
 def _in_stock_layout(y: Tensor, weight: Tensor, layer: Layer, transposed: bool) -> Tensor:
-    """With one axis, stock follows the weight. With three, only some kernels of its follow any."""
+    """With one axis, stock's layout is the weight's. With three, it depends on stock's kernel."""
     if weight.ndim == 3:
         is_last = weight.stride(1) == 1 and prefers_channels_last(weight, 2)
         return y.mT.contiguous().mT.clone() if is_last else y

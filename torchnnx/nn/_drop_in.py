@@ -19,7 +19,7 @@ from torchnnx._base.checks import choice
 from torchnnx._base.internals import MODULE_CALL, function_mode_count, start_no_graph_at
 from torchnnx._core.redirection import has_other_modes, redirected
 from torchnnx._ops.convolution.public import ALGORITHMS
-from torchnnx._routing.modules import keep_nested_paths
+from torchnnx._routing.nested_tensors import keep_nested_paths
 from torchnnx._routing.table import ACCELERATED, CORRECTED
 
 _RANKED = """

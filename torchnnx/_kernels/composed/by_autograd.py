@@ -33,7 +33,7 @@ def _pulled(outputs: Row, cotangents: Row, inputs: Row, again: bool) -> list[Ten
     return [None if each is None else next(found) for each in inputs]
 
 
-def by_autograd(
+def parts_by_autograd(
     formula: Callable[..., Tensor],
     point: Row,
     constant: Tensor | None,
@@ -66,3 +66,19 @@ def by_autograd(
             cotangents = [_own(each) for each in direction]
         inputs = [x if wanted else None for x, wanted in zip([seed, *leaves], parts, strict=True)]
         return _pulled(outputs, cotangents, inputs, False)
+
+
+def fill_by_autograd(
+    results: Row,
+    formula: Callable[..., Tensor],
+    point: Row,
+    constant: Tensor | None,
+    cotangent: Tensor | None,
+    directions: Sequence[Row],
+) -> None:
+    """Writes the part for each result that is present."""
+    parts = [each is not None for each in results]
+    found = parts_by_autograd(formula, point, constant, cotangent, directions, parts)
+    for result, part in zip(results, found, strict=True):
+        if result is not None:
+            result.zero_() if part is None else result.copy_(part)

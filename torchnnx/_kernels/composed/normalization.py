@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._base.dtypes import widened
-from torchnnx._kernels.composed.by_autograd import Row, by_autograd
+from torchnnx._kernels.composed.by_autograd import Row, fill_by_autograd
 
 SOFTMAXES = ("softmax", "log_softmax")
 STATISTICS = 6
@@ -79,7 +79,10 @@ def _formula(
     blocks, rows, columns, width, repeat = layout
     scale, shift, gain, *_ = statistics.view(STATISTICS, -1)
     z = _by_group(x, layout) * scale[:, None] + shift[:, None]
-    spread = functools.partial(lambda shape, values: sums.spread(values, shape, 0), z.shape)
+
+    def spread(values: Tensor) -> Tensor:
+        return sums.spread(values, z.shape, 0)
+
     if form == "fixed":
         z = z * gain[:, None]
     elif form in SOFTMAXES:
@@ -108,15 +111,12 @@ def fill_parts(
     sums: Sums,
 ) -> None:
     """`normalize` along any number of directions."""
-    formula, parts = functools.partial(_formula, sums, *options), [r is not None for r in results]
+    formula = functools.partial(_formula, sums, *options)
     point, *directions = [
         [None if each is None else widened(each) for each in row] for row in (point, *directions)
     ]
     cotangent = None if cotangent is None else widened(cotangent)
-    found = by_autograd(formula, point, statistics, cotangent, directions, parts)
-    for result, part in zip(results, found, strict=True):
-        if result is not None:
-            result.zero_() if part is None else result.copy_(part)
+    fill_by_autograd(results, formula, point, statistics, cotangent, directions)
 
 
 def normalize(

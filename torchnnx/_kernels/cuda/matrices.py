@@ -17,10 +17,7 @@ def _sums_halves_in_float32(left: Tensor) -> bool:
     is told to accumulate in float16."""
     if not left.is_cuda or torch.backends.cuda.matmul.allow_fp16_accumulation:
         return False
-    return left.dtype is not torch.bfloat16 or torch.cuda.get_device_capability(left.device) >= (
-        8,
-        0,
-    )
+    return left.dtype is not torch.bfloat16 or torch.cuda.get_device_capability(left.device)[0] >= 8
 
 
 def multiply(result: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -50,10 +50,8 @@ def activate(
     name: str, x: Tensor, values: Sequence[Any] = (), inplace: bool = False, function: str = ""
 ) -> Tensor:
     """Applies the row `name` with its parameters in order. Errors name `function`, or the row."""
-    (spec, by_signs), bounds = (
-        checked_activation(x, name, values, function or name),
-        ROWS[name].integers,
-    )
+    spec, by_signs = checked_activation(x, name, values, function or name)
+    bounds = ROWS[name].integers
     inplace = inplace is not False and flag(function or name, "inplace", inplace)
     if bounds is not None and x.dtype in INTEGERS:
         return x.clamp_(*bounds) if inplace else x.clamp(*bounds)
@@ -137,10 +135,8 @@ def _random_slopes(x: Tensor, lower: float, upper: float) -> Tensor:
 
 def slope_bounds(x: Tensor, lower: float, upper: float) -> tuple[float, float]:
     check_tensor("rrelu", "x", x)
-    lower, upper = (
-        parameter_value("rrelu", "lower", lower),
-        parameter_value("rrelu", "upper", upper),
-    )
+    lower = parameter_value("rrelu", "lower", lower)
+    upper = parameter_value("rrelu", "upper", upper)
     if not -torch.inf < lower <= upper < torch.inf:
         raise ValueError(f"rrelu: got {lower=}, {upper=}; expected finite lower <= upper")
     return lower, upper
@@ -169,7 +165,6 @@ def rrelu(
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {"glu": glu, "rrelu": rrelu}
 for _name, _row in PUBLIC_ROWS.items():
     FUNCTIONS[_name] = FUNCTIONS.get(_row.name) or _public_function(_row)
-globals().update(FUNCTIONS)
 
 
 def check_activation(function: str, activation: Activation) -> None:

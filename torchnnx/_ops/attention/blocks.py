@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._base.internals import without_autocast
-from torchnnx._kernels.composed.by_autograd import Row, by_autograd
+from torchnnx._kernels.composed.by_autograd import Row, parts_by_autograd
 from torchnnx._kernels.settings import with_matmul_precision
 from torchnnx._ops.attention.low_orders import Block
 from torchnnx._ops.attention.weighting import Weighting, dropped
@@ -105,7 +105,7 @@ def _add_by_autograd(
 ) -> None:
     formula, parts = functools.partial(_formula, weighting, first), [r is not None for r in results]
     point, seeds, cotangent, directions = operands
-    found = by_autograd(formula, point, seeds, cotangent, directions, parts)
+    found = parts_by_autograd(formula, point, seeds, cotangent, directions, parts)
     for result, part in zip(results, found, strict=True):
         if part is not None:
             result.add_(part)
@@ -154,12 +154,13 @@ def fill_parts(
     sums = [zeros(result, i == len(results) - 1) for i, result in enumerate(results)]
     point, *directions = [[*map(whole, row[:3]), row[3]] for row in (point, *directions)]
     seeds, cotangent = whole(seeds), whole(cotangent)
-    add = functools.partial(with_matmul_precision, _add_directly)
+    directly = functools.partial(with_matmul_precision, _add_directly)
+    add = directly if len(directions) < 2 else _add_by_autograd
     for box in _boxes(batch, scores // (step * keys)):
         for first in range(0, queries, step):
             cuts = [own := slice(first, first + step), own, _ALL, _ALL, own]
             within = functools.partial(_within, box)
-            (add if len(directions) < 2 else _add_by_autograd)(
+            add(
                 weighting,
                 first,
                 [*map(within, cuts, sums)],

@@ -111,7 +111,7 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
 def _stock_fuses(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, is_grouped: bool
 ) -> bool:
-    """Otherwise its result is contiguous, and it keeps products and copies, not the operands."""
+    """Where stock does not fuse, its result is contiguous, and it saves none of the operands."""
     if not query.ndim == key.ndim == value.ndim == 4:
         return False
     if not query.is_cpu:

@@ -7,15 +7,19 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from torchnnx._base.internals import attention_backend
-from torchnnx._kernels.composed.by_autograd import Row, by_autograd
+from torchnnx._kernels.composed.by_autograd import Row, fill_by_autograd
 from torchnnx._ops.attention.weighting import Weighting
 
 
 def _arguments(weighting: Weighting, point: Sequence[Any]) -> dict[str, Any]:
     query, key, value, mask = point
     return {
-        **{"query": query, "key": key, "value": value, "attn_mask": mask},
-        **{"is_causal": weighting.is_causal, "scale": weighting.scale},
+        "query": query,
+        "key": key,
+        "value": value,
+        "attn_mask": mask,
+        "is_causal": weighting.is_causal,
+        "scale": weighting.scale,
         "enable_gqa": query.shape[1] != key.shape[1],
     }
 
@@ -41,8 +45,4 @@ def fill_parts(results: Row, point: Row, cotangent: Tensor | None, weighting: We
     def formula(*point_and_constant: Any) -> Tensor:
         return scaled_dot_product_attention(**_arguments(weighting, point_and_constant[:-1]))
 
-    parts = [each is not None for each in results]
-    found: Any = by_autograd(formula, point, None, cotangent, [], parts)
-    for result, part in zip(results, found, strict=True):
-        if result is not None:
-            result.copy_(part)
+    fill_by_autograd(results, formula, point, None, cotangent, [])

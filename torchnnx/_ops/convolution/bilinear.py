@@ -58,7 +58,7 @@ def _in_one_call(op: Any, wanted: Any, cotangent: Tensor, transposed: bool) -> G
     return vendor.gradients(cotangent, data, weight, wanted.bias, transposed, op.layer)
 
 
-def weight_pairs(weight: Tensor, layer: Layer) -> int:
+def _weight_pairs(weight: Tensor, layer: Layer) -> int:
     """A group's input channels times its output channels."""
     return weight.shape[0] * weight.shape[1] // max(layer.groups, 1)
 
@@ -104,7 +104,7 @@ class Conv(Bilinear, name="conv"):
         return y
 
     def channel_pairs(self) -> int:
-        return weight_pairs(self.weight, self.layer)
+        return _weight_pairs(self.weight, self.layer)
 
     def products(self) -> int:
         return self.x.shape[0] * math.prod(self.layer.window.output) * self.weight.numel()
@@ -141,7 +141,7 @@ class ConvDataGrad(Bilinear, name="conv_data_grad"):
         return x
 
     def channel_pairs(self) -> int:
-        return weight_pairs(self.weight, self.layer)
+        return _weight_pairs(self.weight, self.layer)
 
     def products(self) -> int:
         return self.y.numel() * math.prod(self.weight.shape[1:])

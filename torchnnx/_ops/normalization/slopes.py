@@ -12,7 +12,7 @@ from torchnnx._core.declare import declare
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
 from torchnnx._kernels import composed
 from torchnnx._kernels.backend import backend_for
-from torchnnx._kernels.composed.by_autograd import by_autograd
+from torchnnx._kernels.composed.by_autograd import fill_by_autograd
 from torchnnx._ops.activation.channels import channel_broadcast, channel_sum
 from torchnnx._ops.normalization.grouping import Grouping
 
@@ -34,7 +34,7 @@ def _fill(
     directions: Sequence[Row],
     grouping: Grouping,
 ) -> None:
-    """The results are the parts of a `Derivative`, and with neither of its extras, the pullback."""
+    """The parts of a `Derivative`. With no cotangent or direction, the first is the pullback."""
     (value, by_y, by_g), (y, g) = results, point
     kernels, form = backend_for(y), grouping.form + "_slope"
 
@@ -47,11 +47,8 @@ def _fill(
     if y.numel() == 0:
         return
     if kernels.normalize is composed.normalize or len(directions) + (cotangent is not None) > 1:
-        formula, parts = functools.partial(_formula, grouping), [r is not None for r in results]
-        found = by_autograd(formula, point, None, cotangent, directions, parts)
-        for result, part in zip(results, found, strict=True):
-            if result is not None:
-                result.zero_() if part is None else result.copy_(part)
+        formula = functools.partial(_formula, grouping)
+        fill_by_autograd(results, formula, point, None, cotangent, directions)
     elif cotangent is not None:
         run(by_g, by_y, g, cotangent)
     elif directions and directions[0][0] is not None:

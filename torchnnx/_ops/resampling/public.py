@@ -113,7 +113,7 @@ def interpolation_plan(
 
 
 def stock_interpolates(x: Tensor, plan: Plan) -> bool:
-    """Its nearest gradient ignores a fractional factor by which an axis grows 1 or 2 times."""
+    """Stock's nearest gradient ignores a fractional factor that keeps or doubles a size."""
     if not leaves_to_stock(x) or x.numel() == 0 or "lanczos" in plan.mode:  # few devices have that
         return False
     axes = zip(plan.inputs, plan.outputs, plan.factors, strict=True)

@@ -45,7 +45,7 @@ def _as_stock_picks(plan: Plan, x: Tensor) -> tuple[str, Sequence[float]]:
     mode, is_image = plan.mode, len(plan.inputs) == 2
     if mode in NEAREST and (not x.is_cpu or (is_image and sum(plan.outputs) <= 128)):
         mode = IN_FLOAT32 + mode
-    # That kernel ignores the factor of an axis that grows so many times.
+    # Stock's kernel ignores the factor of an axis whose size grows by one of these ratios.
     exact = (1, 2) * (mode == IN_FLOAT32 + "nearest") if x.is_cpu else (1,) * is_image
     axes = zip(plan.inputs, plan.outputs, plan.factors, strict=True)
     return mode, [0.0 if after / before in exact else factor for before, after, factor in axes]

@@ -1,13 +1,13 @@
 """Formulas for the ops whose higher derivatives stock lacks or gets wrong."""
 
-from torchnnx._ops.restated import (
+from torchnnx._ops.restated import (  # noqa: F401  (each adds its formulas to RESTATED)
     activations,
+    lengths,
     linalg,
     losses,
     norms,
+    pointwise,
     recurrent,
     reductions,
     sampling,
 )
-
-__all__ = ["activations", "linalg", "losses", "norms", "recurrent", "reductions", "sampling"]

@@ -28,7 +28,7 @@ WEIGHTS: dict[int, list[list[float]]] = {
 
 
 class Axis(NamedTuple):
-    """One of the image's."""
+    """A spatial axis of the image, and how it is sampled."""
 
     size: int
     mode: int
