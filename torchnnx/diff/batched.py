@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._ops.jet.plan import Plan, single
-from torchnnx.diff.checks import Points, Tensors, joined
+from torchnnx.diff.arguments import Points, Tensors, joined
 from torchnnx.diff.engine import Request, derivatives, in_reverse
 from torchnnx.diff.jet import picked
 from torchnnx.diff.terms import limited_plan

@@ -11,22 +11,15 @@ from torch import Tensor
 from torchnnx._base import internals
 from torchnnx._core.kinds import total
 from torchnnx._core.redirection import without_other_modes
-from torchnnx._ops.jet.plan import Plan
+from torchnnx._ops.jet.plan import VALUE_ALONE, Plan
 from torchnnx.diff import cusps, rows
 from torchnnx.diff.application import HIGHEST_NARROW_ORDER
-from torchnnx.diff.checks import Packed
+from torchnnx.diff.arguments import Packed
 from torchnnx.diff.evaluation import Evaluation
+from torchnnx.diff.following import Following
 from torchnnx.diff.jet import MIXES_ROWS, Jet, Rows, input_jet, is_ordinary
 from torchnnx.diff.packing import Packing
-from torchnnx.diff.reverse import (
-    LEAST_COST,
-    VALUE_ALONE,
-    Following,
-    agrees_with_jets,
-    has_nan,
-    replayed,
-    reverse_cost,
-)
+from torchnnx.diff.reverse import LEAST_COST, agrees_with_jets, has_nan, replayed, reverse_cost
 from torchnnx.diff.sparse import started
 from torchnnx.diff.stacks import Stack, as_stack, on_our_kernels, through_stack
 from torchnnx.diff.tape import Tape

@@ -22,7 +22,7 @@ from torchnnx._ops.jet.plan import (
     single,
 )
 from torchnnx.diff import nested, terms
-from torchnnx.diff.checks import (
+from torchnnx.diff.arguments import (
     Points,
     Tensors,
     called,

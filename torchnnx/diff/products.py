@@ -13,7 +13,7 @@ from torch import Tensor
 from torchnnx._base.checks import describe
 from torchnnx._base.dtypes import widened
 from torchnnx._core.kinds import total
-from torchnnx.diff.checks import (
+from torchnnx.diff.arguments import (
     Packed,
     Points,
     Tensors,

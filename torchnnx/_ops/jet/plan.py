@@ -106,6 +106,9 @@ class Plan:
         return [(k, partial[0], weight) for k, partial, weight in terms if len(partial) == 1]
 
 
+VALUE_ALONE = Plan([VALUE])
+
+
 @functools.lru_cache(128)
 def plan_of(text: str) -> Plan:
     try:

@@ -4,7 +4,7 @@ from torchnnx.diff.rules import (  # noqa: F401
     activations,
     arithmetic,
     complex_parts,
-    composed,
+    compound,
     factorizations,
     fourier,
     functions,

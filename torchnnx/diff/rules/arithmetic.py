@@ -11,12 +11,12 @@ from torchnnx.diff.jet import (
     Layer,
     Operand,
     channels_of,
-    elementwise_product,
     is_complex,
     leader,
     rank_of,
     with_rank,
 )
+from torchnnx.diff.rules.leibniz import elementwise_product
 from torchnnx.diff.rules.table import elementwise
 
 

@@ -15,7 +15,6 @@ from torchnnx.diff.jet import (
     Jet,
     Operand,
     channels_of,
-    elementwise_product,
     fixed,
     is_complex,
     leader,
@@ -25,6 +24,7 @@ from torchnnx.diff.jet import (
     with_rank,
 )
 from torchnnx.diff.rules.arithmetic import add, either, multiply, scaled, square, subtract, where
+from torchnnx.diff.rules.leibniz import elementwise_product
 from torchnnx.diff.rules.piecewise import piecewise
 from torchnnx.diff.rules.table import computes, elementwise, same_place
 

@@ -24,8 +24,9 @@ from torchnnx._ops.jet.plan import nested_plan
 from torchnnx._ops.pooling.maximum import MaxPool, MaxPoolGather
 from torchnnx._ops.pooling.mean import MeanPool, MeanPoolWithAnchor
 from torchnnx._ops.resampling.resample import PADDINGS, Resample, resample
-from torchnnx.diff.jet import Jet, channels_of, fixed, leader, product_rule, require
+from torchnnx.diff.jet import Jet, channels_of, fixed, leader, require
 from torchnnx.diff.rules.activations import activate, add_along, are_constant
+from torchnnx.diff.rules.leibniz import product_rule
 from torchnnx.diff.rules.products import linear, transposed
 from torchnnx.diff.rules.table import computes_ours
 

@@ -16,7 +16,6 @@ from torchnnx._base import internals
 from torchnnx.diff.jet import (
     Jet,
     Operand,
-    add_cross_terms,
     channels_of,
     fixed,
     is_complex,
@@ -26,6 +25,7 @@ from torchnnx.diff.jet import (
 )
 from torchnnx.diff.rules.arithmetic import add, either, multiply, scaled
 from torchnnx.diff.rules.functions import exp
+from torchnnx.diff.rules.leibniz import add_cross_terms
 from torchnnx.diff.rules.products import changed, matmul
 from torchnnx.diff.rules.table import Call, holomorphic
 

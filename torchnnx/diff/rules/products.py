@@ -9,17 +9,9 @@ import torch
 from torch import Tensor
 
 from torchnnx._ops.jet.elementwise import NO_FORMULA
-from torchnnx.diff.jet import (
-    Jet,
-    Layer,
-    Operand,
-    is_complex,
-    leader,
-    matrix_product,
-    product_rule,
-    require,
-)
+from torchnnx.diff.jet import Jet, Layer, Operand, is_complex, leader, require
 from torchnnx.diff.rules.arithmetic import add, either, multiply, scaled, subtract
+from torchnnx.diff.rules.leibniz import matrix_product, product_rule
 from torchnnx.diff.rules.table import Operands, along_dim, holomorphic
 
 
