@@ -206,9 +206,14 @@ def is_captured() -> bool:
     return any(hasattr(mode, "records_for_replay") for mode in modes)
 
 
+def in_cuda_graph(tensor: Tensor) -> bool:
+    """Whether a CUDA graph records the work on it. Then nothing may pass to or from the host."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def may_read(tensor: Tensor) -> bool:
     """Whether Python may branch on its numbers. Our own capture checks the branch in each call."""
-    if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if tensor.is_meta or in_cuda_graph(tensor):
         return False
     return not dispatch_mode_count() or is_captured()
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._core.restated import mapped
 from torchnnx.diff import patterns, sparse, unused
 from torchnnx.diff.jet import Jet, channels_of, require
 from torchnnx.diff.positions import numbers_rows
@@ -18,14 +19,6 @@ from torchnnx.diff.tape import Record, Value
 # Above this order, factorials and powers leave float32's range where their products do not.
 HIGHEST_NARROW_ORDER = 8
 _SUM, _MEAN = RULES[torch.sum], RULES[torch.mean]
-
-
-def mapped(change: Callable[[Any], Any], argument: Any) -> Any:
-    if type(argument) in (list, tuple):
-        return type(argument)([mapped(change, each) for each in argument])
-    if type(argument) is dict:
-        return {name: mapped(change, each) for name, each in argument.items()}
-    return change(argument)
 
 
 class Application:
@@ -40,17 +33,11 @@ class Application:
             is_real = not any(each.dtype.is_complex for each in (*record.inputs, *wanted))
             require(is_real, "its rule is for real numbers")
 
-    def dense(self, jets: Mapping[Value, Any], directions: int) -> list[Jet]:
-        """Sparse operands are made dense, in so many `directions`."""
-
-        def dense(value: Value) -> Jet:
-            jet = jets[value]
-            return sparse.spread(jet, directions) if isinstance(jet, Sparse) else jet
-
-        return self._run({value: dense(value) for value in dict.fromkeys(self._record.inputs)})
+    def dense(self, jet_of: Callable[[Value], Jet]) -> list[Jet]:
+        return self._run({value: jet_of(value) for value in dict.fromkeys(self._record.inputs)})
 
     def sparse(self, jets: Mapping[Value, Any], most: int, reads_numbers: bool) -> list[Sparse]:
-        """Declines where the result would have more than the `most` slots."""
+        """Declines where the result would have more than `most` slots."""
         record, reach = self._record, self._rule.reach
         operands: dict[Value, Sparse] = {value: jets[value] for value in record.inputs}
         require(all(len(each.pattern) <= most for each in operands.values()))
@@ -74,7 +61,7 @@ class Application:
         require(all(jet.rows.size == operands[record.inputs[0]].jet.rows.size for jet in found))
         if reach is Layout.MOVED:
             require(not numbers_rows(record, found[0].rows))
-            args = mapped(lambda a: operands[a] if isinstance(a, Value) else a, record.args)
+            args = mapped(operands.__getitem__, record.args, Value)
             moved = sparse.moved(out_of_place(record.function), args, record.kwargs, reads_numbers)
             return [Sparse(jet, moved[v.index]) for jet, v in zip(found, self._wanted, strict=True)]
         (jet,), operand = found, operands[record.inputs[0]]
@@ -84,9 +71,8 @@ class Application:
 
     def _summed(self) -> Sequence[int]:
         """The axes of a sum, which is taken as its operand's channels are moved."""
-        if (self._rule is not _SUM and self._rule is not _MEAN) or self._wanted[
-            0
-        ].dtype.itemsize < 4:
+        is_sum = self._rule is _SUM or self._rule is _MEAN
+        if not is_sum or self._wanted[0].dtype.itemsize < 4:
             return ()
         return self._rule.axes(self._record.args, self._record.kwargs) or ()
 
@@ -120,7 +106,7 @@ class Application:
             return unused.guarded_operand(argument, self._used, self._axes or (), ranks)
 
         call = Call(record.function, record.as_made)
-        found = rule.run(call, mapped(operand, record.args), mapped(operand, record.kwargs))
+        found = rule.run(call, *mapped(operand, (record.args, record.kwargs), object))
 
         def result(value: Value) -> Jet:
             jet = found[value.index] if isinstance(found, Sequence) else found

@@ -19,17 +19,8 @@ from torchnnx._core.redirection import CORRECTING, Redirection, Table
 from torchnnx.diff.packing import real_parts
 from torchnnx.diff.rules.table import spellings
 
-_NAMES: tuple[str, ...] = (
-    "norm",
-    "vector_norm",
-    "matrix_norm",
-    "std",
-    "std_mean",
-    "abs",
-    "absolute",
-)
-_NAMES += ("dist", "cdist", "pdist", "pairwise_distance")
-LENGTHS = {function: name for name in _NAMES for function in spellings(name)}
+_NAMES = "norm vector_norm matrix_norm std std_mean abs absolute dist cdist pdist pairwise_distance"
+LENGTHS = {function: name for name in _NAMES.split() for function in spellings(name)}
 
 
 def _differences(name: str, tensors: Sequence[Tensor], dim: Any) -> tuple[Tensor, list[int]]:

@@ -27,7 +27,8 @@ from torchnnx.diff.variable import Function, Variable, differentiating
 
 # Autograd's graph may double with each order. Beyond this order, it may have so many nodes.
 _HIGH_ORDER, _MOST_NODES = 8, 100_000
-# So many are carried for a gradient that the graph of `f` could get wrong.
+# Where the graph of `f` could get a gradient wrong, a jet carries it up to so many coordinates.
+# Beyond them, the rules replay `f` for reverse passes.
 _FEW_COORDINATES = 32
 
 
@@ -38,11 +39,12 @@ class LaplacianFallbackWarning(UserWarning):
 
 
 class Request(NamedTuple):
-    """There are two ways to the same results."""
+    """What a public function wants, as two ways to the same results: a jet, and autograd."""
 
     name: str  # of the public function
     order: int
     plan: Callable[[], Plan]
+    # Gets the output's channels, a function for its value, and the plan.
     from_jet: Callable[[Tensor, Callable[[], Tensor], Plan], tuple[Tensor, ...]]
     by_autograd: Callable[[Tensor, Variable], tuple[Tensor, ...]]
     directions: Tensor | None = None  # (k, B or 1, *in): the plan's coordinates after those of x
@@ -82,10 +84,7 @@ def in_reverse(channels: int) -> Callable[[Request, float], Request | None]:
 
 
 def derivatives(request: Request, f: Function, x: Tensor) -> tuple[Any, ...]:
-    """`from_jet` gets the output's channels, a function for its value, and the plan.
-
-    Each result begins with the axes of the output, and gets its structure.
-    """
+    """Each result begins with the axes of `f`'s output, and gets its structure."""
     stack = as_stack(f, x) if _takes_jets(x) and request.order <= HIGHEST_NARROW_ORDER else None
     if stack is not None and not torch.compiler.is_compiling():
         return _of_stack(request.lighter(reverse_cost(*stack)) or request, f, x, stack)

@@ -24,7 +24,7 @@ _MOST_SEARCHES = 100
 
 
 class Evaluation:
-    """`missing` collects the ops without a rule, and why. Unless it `recovers`, one ends it."""
+    """`missing` collects the ops without a rule. If it `recovers`, autograd gives their jets."""
 
     def __init__(
         self, tape: Tape, recovers: bool, follow: Callable[[], Mapping[Value, Rows]] = dict
@@ -32,6 +32,7 @@ class Evaluation:
         """`follow` gives the rows of every value, if it can, and tiles need them."""
         self._tape, self._recovers, self._follow = tape, recovers, follow
         self._jets: dict[Value, Any] = {}  # each a `Jet` or `Sparse`
+        self._results: dict[Record, list[Value]] = {}  # those that the output needs
         self._uses = collections.Counter[Value]()
         self._used: dict[Record, Tensor] = {}
         self._directions, self._reads_numbers = 0, tape.variable.can_read_numbers()
@@ -113,7 +114,7 @@ class Evaluation:
         if all(type(self._jets[value]) is Sparse for value in record.inputs):
             with contextlib.suppress(NoRule):
                 return call.sparse(self._jets, self._directions // 2, self._reads_numbers)
-        return call.dense(self._jets, self._directions)
+        return call.dense(self._dense)
 
     def _dense(self, value: Value) -> Jet:
         jet = self._jets[value]
@@ -130,7 +131,7 @@ class Evaluation:
                 del self._jets[value]
 
     def _needed(self, output: Value) -> tuple[dict[Record, list[Value]], dict[Record, list[Value]]]:
-        """In an order to run them in, the records' inputs. And their results that are used."""
+        """Each needed record's inputs, in running order, and its results that are used."""
         sources: dict[Record, list[Value]] = {}
         results = collections.defaultdict[Record, list[Value]](list)
         seen, pending = {self._tape.input}, list[tuple[Value, list[Value] | None]]([(output, None)])

@@ -12,6 +12,7 @@ from torchnnx._base.internals import PLAIN_TYPES
 from torchnnx._ops.jet.plan import Plan
 from torchnnx._ops.jet.stack import Formulas, jet_stack
 
+MISFIT = "its rule does not take these arguments"
 MIXES_ROWS = "it may mix the rows of the batch"
 
 
@@ -19,7 +20,7 @@ class NoRule(Exception):
     """A rule does not cover the arguments that it was given. The text says why."""
 
 
-def require(condition: bool, reason: str = "its rule does not take these arguments") -> None:
+def require(condition: bool, reason: str = MISFIT) -> None:
     if not condition:
         raise NoRule(reason)
 

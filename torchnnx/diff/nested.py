@@ -10,7 +10,7 @@ from torchnnx._ops.jet.plan import Operator, Partial, order_of
 from torchnnx.diff.variable import Variable, as_matrix
 
 
-def second_and_higher(
+def _without_values(
     gradient: Tensor, variable: Variable, operators: Sequence[Operator], order: int
 ) -> list[Tensor]:
     """Each operator less its term in the value, (B, outputs), from (B, outputs, coordinates)."""
@@ -43,7 +43,7 @@ def applied(
     shape = (y.shape[0], as_matrix(y).shape[1], as_matrix(variable.offset).shape[1])
     gradient = variable.jacobian(y, again=order > 1).reshape(shape)
     results = []
-    for operator, rest in zip(operators, second_and_higher(gradient, variable, operators, order)):  # noqa: B905
+    for operator, rest in zip(operators, _without_values(gradient, variable, operators, order)):  # noqa: B905
         result = rest.reshape(y.shape).to(y.dtype)
         for partial, weight in operator:
             result = result if partial else result + weight * y

@@ -40,7 +40,7 @@ from torchnnx.diff.variable import Variable
 
 
 def _request(name: str, operators: Sequence[Operator], lighten: Any = None) -> Request:
-    """For a tensor from each operator."""
+    """A request with one result for each operator."""
 
     def from_jet(channels: Tensor, value: Callable[[], Tensor], plan: Plan) -> tuple[Tensor, ...]:
         each = channels.unbind()
@@ -131,7 +131,7 @@ def laplacian(
     coordinates = count if along is None else count + along.shape[0]
 
     def own(part: Tensor) -> Tensor:
-        """So that it may be changed in place."""
+        """A copy, so that the result may be changed in place."""
         return part.clone(memory_format=torch.contiguous_format)
 
     def from_jet(channels: Tensor, value: Callable[[], Tensor], _: Plan) -> tuple[Tensor, ...]:
@@ -190,7 +190,7 @@ def divergence(
         return (picked(each, chosen) if chosen else each[:0]).movedim(0, axis)
 
     def trace(slopes: Tensor) -> Tensor:
-        """Of (B, *out, len(chosen))."""
+        """`slopes` is (B, *out, len(chosen))."""
         slopes = slopes.reshape(x.shape[0], math.prod(slopes.shape[1:-1]), len(chosen))
         if slopes.shape[1] not in (len(chosen), count):
             raise ValueError(

@@ -17,7 +17,7 @@ EMPTY = 1 << 40
 _MOST_KNOWN, _LARGEST_KNOWN = 256, 1 << 13
 
 
-def remembered(function: Function) -> Function:
+def _cached(function: Function) -> Function:
     """Each call of a model has the same patterns. Large ones cost little beside their jets."""
     known: dict[Any, Any] = {}
 
@@ -38,7 +38,7 @@ def remembered(function: Function) -> Function:
     return cast(Function, call)
 
 
-def compressed(array: Pattern) -> Pattern:
+def _compressed(array: Pattern) -> Pattern:
     for axis in range(1, array.ndim):
         if array.shape[axis] > 1:
             first = array[(slice(None),) * axis + (slice(1),)]
@@ -64,7 +64,7 @@ def _distinct(slots: Pattern) -> Pattern:
     slots = np.sort(slots, 0)
     slots[1:][slots[1:] == slots[:-1]] = EMPTY
     slots.sort(0)
-    return compressed(slots[: max(1, (slots < EMPTY).sum(0).max())])
+    return _compressed(slots[: max(1, (slots < EMPTY).sum(0).max())])
 
 
 def is_same(a: Pattern, b: Pattern) -> bool:
@@ -78,7 +78,7 @@ def union(patterns: Sequence[Pattern], axes: Sequence[int]) -> Pattern:
     return _union(patterns, axes)
 
 
-@remembered
+@_cached
 def _union(patterns: Sequence[Pattern], axes: Sequence[int]) -> Pattern:
     rank = max(each.ndim for each in patterns) - 1
     first, *others = parts = [
@@ -91,7 +91,7 @@ def _union(patterns: Sequence[Pattern], axes: Sequence[int]) -> Pattern:
     return _distinct(np.concatenate([np.broadcast_to(p, (len(p), *shape)) for p in parts]))
 
 
-@remembered
+@_cached
 def destinations(pattern: Pattern, target: Pattern | int, order: int) -> Pattern:
     """For each channel of a jet, its channel under the target, or in a dense jet of that width.
 
@@ -108,12 +108,12 @@ def destinations(pattern: Pattern, target: Pattern | int, order: int) -> Pattern
     return index
 
 
-@remembered
+@_cached
 def reshaped(pattern: Pattern, before: Sequence[int], after: Sequence[int]) -> Pattern:
     if before and before[-1:] == after[-1:] and pattern.shape[-1] == 1 != before[-1]:
         before, after = [*before[:-1], 1], [*after[:-1], 1]  # most of the elements are features
     whole = np.broadcast_to(pattern, (len(pattern), *before))
-    return compressed(whole.reshape(len(pattern), *after))
+    return _compressed(whole.reshape(len(pattern), *after))
 
 
 class Labels:
@@ -131,4 +131,4 @@ class Labels:
         return np.arange(first, self._count).reshape(pattern.shape[1:])
 
     def pattern(self, labels: Any) -> Pattern:
-        return compressed(np.concatenate(self._columns, 1)[:, compressed(labels[None])[0]])
+        return _compressed(np.concatenate(self._columns, 1)[:, _compressed(labels[None])[0]])

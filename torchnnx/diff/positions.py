@@ -11,12 +11,12 @@ from torch import Tensor
 from torchnnx._ops.attention.attend import Attend
 from torchnnx.diff.jet import Rows
 from torchnnx.diff.rules import RULES
-from torchnnx.diff.rules.table import spellings
+from torchnnx.diff.rules.table import spellings, with_in_place
 from torchnnx.diff.tape import Record
 
-# How many of the result's last axes each goes by.
+# Each reads the positions on so many of its result's last axes.
 _BY_POSITION = {
-    **dict.fromkeys(spellings("triu tril triu_ tril_"), 2),
+    **dict.fromkeys(with_in_place("triu tril"), 2),
     **dict.fromkeys(spellings("diagonal"), 1),
 }
 

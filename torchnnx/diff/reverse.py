@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,29 +10,24 @@ from torchnnx._base import internals
 from torchnnx._ops.jet.plan import VALUE_ALONE, laplacian_plan
 from torchnnx.diff.evaluation import Evaluation
 from torchnnx.diff.jet import Jet, NoRule, Rows, input_jet
-from torchnnx.diff.rules.table import spellings
+from torchnnx.diff.rules.table import with_in_place
 from torchnnx.diff.tape import Record, Tape, Value
 
 LEAST_COST = 2  # of reverse mode, in channels: the pass forward, and one back
-# Reverse passes run more Python than jets: for a layer, as long as a channel of so many elements.
+# Reverse passes run more Python than jets. For a layer, it costs as much as a channel this large.
 _OVERHEAD = 1 << 17
 
-
-def _with_in_place(names: str) -> set[Any]:
-    return {*spellings(names), *spellings("_ ".join([*names.split(), ""]))}
-
-
-_POWERS, _QUOTIENTS = _with_in_place("pow __pow__"), _with_in_place("div divide true_divide")
+_POWERS, _QUOTIENTS = with_in_place("pow __pow__"), with_in_place("div divide true_divide")
 # A slope of these may be infinite, or they may hide one that is. Zero times that is NaN in reverse.
 _HAZARDS = _POWERS | _QUOTIENTS
-_HAZARDS |= _with_in_place("""
+_HAZARDS |= with_in_place("""
     sqrt rsqrt reciprocal __rtruediv__ __ipow__ addcdiv log log2 log10 log1p logit asin arcsin acos
     arccos acosh arccosh atanh arctanh atan2 arctan2 angle hypot norm vector_norm normalize std
     cdist pairwise_distance det logdet slogdet where masked_fill clamp clamp_max clamp_min clip
     minimum maximum nan_to_num
 """)
 # Stock shares an extreme's derivative with an equal element of the input, even an excluded one.
-_SCATTERS = _with_in_place("scatter_reduce")
+_SCATTERS = with_in_place("scatter_reduce")
 
 
 def reverse_cost(outputs: int, sizes: Iterable[int]) -> float:
@@ -59,7 +53,7 @@ def _miscounts_ties(record: Record) -> bool:
     return reduce in ("amax", "amin") and not record.kwargs.get("include_self", True)
 
 
-class _Probe(Evaluation):
+class _Smoothness(Evaluation):
     def is_smooth(self, result: Value) -> bool:
         """Whether its operands and its first two derivatives are finite, for all elements."""
         record, plan = result.record, laplacian_plan(1, (0,))
@@ -83,7 +77,7 @@ def agrees_with_jets(tape: Tape) -> bool:
     if not tape.variable.can_read_numbers():
         return not hazards
     with torch.no_grad():
-        return all(_Probe(tape, False).is_smooth(value) for value in hazards)
+        return all(_Smoothness(tape, False).is_smooth(value) for value in hazards)
 
 
 def has_nan(results: Sequence[Tensor]) -> bool:

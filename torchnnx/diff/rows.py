@@ -154,10 +154,8 @@ def checked_rows(
     # What cancels but for rounding, as the batch's maximum does in a stable formula, is no mixing.
     # A half type's rounding would hide real mixing, and so would another coordinate's large scale.
     is_double = y.dtype is offset.dtype is torch.float64
-    eps, sizes = (
-        torch.finfo(y.dtype if is_double else torch.float32).eps,
-        changes.amax(0).cummax(0)[0],
-    )
+    eps = torch.finfo(y.dtype if is_double else torch.float32).eps
+    sizes = changes.amax(0).cummax(0)[0]
     scale = torch.minimum(sizes.amax(1, keepdim=True), sizes.amax(2, keepdim=True))
     rounding = scale * 8 * eps * (rows[-1] + 1).sqrt()
     strays = ((changes > rounding) & ~subsets[:, None, :, None]).flatten(1).any(1)

@@ -92,8 +92,7 @@ def inverse(
 def sinc(n: int, x: Tensor) -> list[Tensor]:
     """With z = πx, z f⁽ʳ⁾ + r f⁽ʳ⁻¹⁾ = sin⁽ʳ⁾ z. Near 0 that cancels, and a series serves."""
     z = x * math.pi
-    sine, cosine = z.sin(), z.cos()
-    turns, derivatives = [sine, cosine, -sine, -cosine], list[Tensor]()
+    turns, derivatives = sine(3, z), list[Tensor]()
     for r in range(n + 1):
         is_near = z.abs() < r + 1
         near = torch.where(is_near, z, 0)

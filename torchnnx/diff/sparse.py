@@ -35,7 +35,7 @@ def _plan(coordinates: Sequence[int], order: int) -> Plan:
     return Plan([VALUE, *[single((i,)) for i in coordinates], *laplacian])
 
 
-def plan_like(plan: Plan, directions: int) -> Plan:
+def _plan_like(plan: Plan, directions: int) -> Plan:
     return _plan(range(directions), plan.order)
 
 
@@ -45,7 +45,7 @@ def directions_of(plan: Plan) -> int:
 
 @functools.lru_cache(128)
 def _coordinates(plan: Plan) -> tuple[int, ...]:
-    """That of each direction, or none if the plan does not treat them alike."""
+    """The coordinate of each direction, or none if the plan does not treat them alike."""
     found = tuple(coordinate for _, coordinate, _ in plan.first_order)
     return found if [*plan.channels] == _plan(found, plan.order).channels else ()
 
@@ -59,8 +59,7 @@ class Start(NamedTuple):
 
 def started(x: Tensor, plan: Plan) -> Start | Jet:
     coordinates = _coordinates(plan)
-    is_graphed = x.is_cuda and torch.cuda.is_current_stream_capturing()  # no copy from the host
-    if len(coordinates) < _FEWEST_DIRECTIONS or is_graphed:
+    if len(coordinates) < _FEWEST_DIRECTIONS or internals.in_cuda_graph(x):
         return input_jet(x, plan)
     shape = [int(size) for size in x.shape[1:]]
     pattern = np.full(math.prod(shape), EMPTY)
@@ -68,7 +67,7 @@ def started(x: Tensor, plan: Plan) -> Start | Jet:
     pattern = pattern.reshape(1, 1, *shape)
     slope = torch.tensor(pattern[0] < EMPTY, device=x.device).to(x.dtype).expand_as(x)
     channels = torch.stack([x, slope, *[torch.zeros_like(x)] * (plan.order - 1)])
-    return Start(Sparse(Jet(channels, plan_like(plan, 1), Rows(len(x), -x.ndim)), pattern), plan)
+    return Start(Sparse(Jet(channels, _plan_like(plan, 1), Rows(len(x), -x.ndim)), pattern), plan)
 
 
 def spread(sparse: Sparse, target: Pattern | int, summed: Sequence[int] = ()) -> Jet:
@@ -82,7 +81,7 @@ def spread(sparse: Sparse, target: Pattern | int, summed: Sequence[int] = ()) ->
             return jet
     elif not summed and _fits(pattern, target):
         return jet
-    plan = plan_like(jet.plan, target if isinstance(target, int) else len(target))
+    plan = _plan_like(jet.plan, target if isinstance(target, int) else len(target))
     index, spare = patterns.destinations(pattern, target, plan.order), len(plan)
     channels, numbers = with_rank(jet.channels, index.ndim - 1), _for_all_rows(index, jet)
     channels = torch.broadcast_tensors(channels, numbers)[0]

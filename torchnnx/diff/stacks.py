@@ -75,7 +75,7 @@ class Stack(NamedTuple):
 
 
 def as_stack(f: Any, x: Tensor) -> Stack | None:
-    """If `f` is such a stack and takes `x` as it is."""
+    """None unless `f` is such a stack and takes `x` as it is."""
     if not isinstance(f, nn.Module) or x.ndim < 2 or autocast_enabled() or has_other_modes():
         return None
     width, layers = x.shape[-1], [*_layers(f)]
@@ -97,6 +97,11 @@ def as_stack(f: Any, x: Tensor) -> Stack | None:
     return Stack(x.shape[1:-1].numel() * width, [points * each for each in (x.shape[-1], *widths)])
 
 
+def _bias_of(layer: Any) -> Tensor | None:
+    """A copy: our backward pass reads it, and autograd leaves it free to be changed before that."""
+    return None if layer.bias is None else layer.bias.clone()
+
+
 def on_our_kernels(f: Any, x: Tensor) -> Tensor:
     """The stack's value, for reverse passes. Each activation joins the layer before it."""
     layers = [*_layers(f)]
@@ -104,9 +109,7 @@ def on_our_kernels(f: Any, x: Tensor) -> Tensor:
         layer = layers.pop(0)
         if type(layer) in _LINEAR:
             activation = layers.pop(0) if layers and type(layers[0]) not in _LINEAR else None
-            x = dense(
-                x, layer.weight, None if layer.bias is None else layer.bias.clone(), activation
-            )
+            x = dense(x, layer.weight, _bias_of(layer), activation)
         else:
             x = bias_act(x, None, layer)
     return x
@@ -125,8 +128,7 @@ def through_stack(f: Any, x: Tensor, start: Callable[[Tensor], Jet], are_rows_al
         jet = start(x)
     for layer in layers:
         if type(layer) in _LINEAR:
-            # Our backward pass reads the bias, which autograd leaves free to be changed before it.
-            jet = linear(jet, layer.weight, None if layer.bias is None else layer.bias.clone())
+            jet = linear(jet, layer.weight, _bias_of(layer))
         elif spec := fusible_spec("activation", layer, jet.before, 1):
             jet = activate(jet, spec)
     return jet

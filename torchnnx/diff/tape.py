@@ -28,7 +28,7 @@ from torchnnx.diff.rules import RULES
 from torchnnx.diff.rules.table import spellings
 from torchnnx.diff.variable import Function, Variable
 
-# The argument checks of every op ask these.
+# These need no record, and the argument checks of every op call them.
 _QUERIES = {*spellings("shape ndim dtype device layout is_nested is_cpu requires_grad stride")}
 # Writes through what these hand out are not counted.
 _EXPOSING = {*spellings("data numpy __array__ __dlpack__ untyped_storage data_ptr")}

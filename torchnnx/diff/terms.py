@@ -73,7 +73,7 @@ def limited_plan(function: str, operators: Sequence[Operator]) -> Plan:
 
 
 def coordinates(function: str, dims: Any, count: int) -> list[int]:
-    """In the order given."""
+    """Those that `dims` names, of `count`, in the order given."""
     if dims is None:
         return list(range(count))
     if is_integer(dims):
@@ -141,10 +141,8 @@ def _check_coefficient(term: Any, coefficient: Any, x: Tensor) -> None:
 
 
 def _parts(number: Any) -> list[float]:
-    return [
-        float(each)
-        for each in ([number] if isinstance(number, numbers.Real) else [number.real, number.imag])
-    ]
+    parts = [number] if isinstance(number, numbers.Real) else [number.real, number.imag]
+    return [float(each) for each in parts]
 
 
 def parsed(term: Any, names: Any, x: Tensor) -> Sum:

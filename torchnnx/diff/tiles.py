@@ -7,17 +7,17 @@ import collections
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchnnx._core.restated import mapped
 from torchnnx._ops.activation.pointwise import Activation
 from torchnnx._ops.convolution.activated import ConvAct, ConvActOutput
 from torchnnx._ops.convolution.bilinear import Conv, ConvDataGrad
 from torchnnx._ops.normalization.normalize import Normalize
-from torchnnx.diff.application import mapped
 from torchnnx.diff.jet import Jet, Rows, require
 from torchnnx.diff.positions import numbers_rows
 from torchnnx.diff.rules import RULES
@@ -145,8 +145,8 @@ def of_record(
         has_rows = is_there and tensor.shape[own.axis] == like.shape[rows[like].axis]
         return _cut(tensor, own, part) if has_rows else tensor
 
-    def constant(argument: Any) -> Any:
-        if not isinstance(argument, Tensor) or has_weights:
+    def constant(argument: Tensor) -> Tensor:
+        if has_weights:
             return argument
         if rule.reach is same_place or argument is bias:
             return aligned(argument, wanted[0])
@@ -157,7 +157,7 @@ def of_record(
         require(is_weight or is_ignored or all(each % size for each in argument.shape))
         return argument
 
-    args, kwargs = mapped(constant, record.args), mapped(constant, record.kwargs)
+    args, kwargs = mapped(constant, (record.args, record.kwargs))
     own = {value.index: value for value in wanted}
     whole = record.as_made if _reads_results(rule) else ()
     made = [aligned(each, own.get(i, wanted[0])) for i, each in enumerate(whole)]

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from torchnnx.diff.jet import Jet, with_rank
 from torchnnx.diff.rules import RULES
-from torchnnx.diff.rules.table import Layout, out_of_place, spellings
+from torchnnx.diff.rules.table import Layout, out_of_place, spellings, with_in_place
 from torchnnx.diff.tape import Record, Value
 
-Mask: TypeAlias = Tensor | None  # of the elements that are used, which None says of all
+Mask: TypeAlias = Tensor | None  # of the elements that are used; None means all
 
-_CHOICES = {*spellings("where masked_fill masked_fill_")}
-_DISCARDING = _CHOICES | {*spellings("triu tril triu_ tril_ index_select __setitem__")}
+_CHOICES = with_in_place("where masked_fill")
+_DISCARDING = _CHOICES | with_in_place("triu tril index_select __setitem__")
 _PRODUCTS = RULES[torch.mul]
 # With finite operands, these have finite slopes. So have our own ops.
 _TAME = {
@@ -46,7 +46,7 @@ def used_elements(
     results: Mapping[Record, Sequence[Value]],
     reads_numbers: bool,
 ) -> dict[Record, Tensor]:
-    """Those of the result, for each record that needs a guard. `sources` is in running order."""
+    """The mask of its result, for each record that needs a guard. `sources` is in running order."""
     if not any(map(_discards, sources)):
         return {}
     at_risk: dict[Record, None] = {}  # a singular op, or one after it
@@ -78,7 +78,7 @@ def _may_be_singular(record: Record) -> bool:
 
 
 def _of_operands(record: Record, masks: dict[Value, Mask]) -> Iterator[tuple[Value, Mask]]:
-    """Nothing, unless the op's reach is known."""
+    """The operands' masks from the results', if the op's reach is known."""
     if record.obstacle is not None:
         return
     rule = RULES[record.function]
@@ -139,7 +139,7 @@ def _fitted(mask: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _before_moving(record: Record, masks: dict[Value, Mask]) -> Iterator[tuple[Value, Mask]]:
-    """The op moves the elements' numbers, which start at 1."""
+    """Runs the op on the elements' numbers, which start at 1, to see which of them are used."""
     if not record.args or record.as_made[0].is_meta:
         return
     first, device = record.args[0], record.as_made[0].device

@@ -25,7 +25,7 @@ from torchnnx.diff.environment import LEAF_ROUTES, AfterInference, dressed_like,
 Function = Callable[[Tensor], Tensor]
 Body = Callable[["Variable"], tuple[Tensor, ...]]
 
-# In the largest cotangent of a batched pass. Beyond this, batching saves no time.
+# The most elements in a cotangent of a batched pass. Beyond this, batching saves no time.
 _CHUNK_ELEMENTS = 1 << 20
 _CORRECTIONS = Table({**CORRECTED.routes, **LEAF_ROUTES}, CORRECTING)
 _ONCE_DIFFERENTIABLE = (
@@ -78,9 +78,9 @@ class Variable:
             return f(dressed_like(self._x, self.point))
 
     def can_read_numbers(self) -> bool:
-        """No tracer or transform could follow that."""
+        """Whether Python may branch on numbers, which no tracer or transform could follow."""
         x = self.offset
-        if not self.eager or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not self.eager or x.is_meta or internals.in_cuda_graph(x):
             return False
         return not internals.in_dual_level() and not internals.dispatch_mode_count()
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnnx._base.internals import in_cuda_graph
 from torchnnx._core.batching import mapped_first
 from torchnnx._core.declare import declare
 from torchnnx._core.op import Op
@@ -26,8 +27,7 @@ class Refuse(Op[Tensor], name="refuse"):
         return self.condition.new_empty((), dtype=torch.float32)
 
     def fill(self, result: Tensor) -> None:
-        can_wait = not (result.is_cuda and torch.cuda.is_current_stream_capturing())
-        if can_wait and self.condition.any():
+        if not in_cuda_graph(result) and self.condition.any():
             flagged = zip(self.names, self.flags.flatten().tolist(), strict=False)
             names = " or ".join(name for name, flag in flagged if flag)
             raise ValueError(self.text.replace("{}", names or "one of its ops"))

@@ -123,10 +123,8 @@ def _scatter_reduce(
         best = fixed(own).scatter_reduce(
             axis, index, fixed(values), reduce, include_self=include_self
         )
-        takes_own, takes = (
-            takes_own & (fixed(own) == best),
-            fixed(values) == best.gather(axis, index),
-        )
+        takes_own = takes_own & (fixed(own) == best)
+        takes = fixed(values) == best.gather(axis, index)
     total = scatter_add(where(takes_own, own, 0), axis, index, where(takes, values, 0))
     counts = takes_own.long().scatter_add(axis, index, takes.long())
     return total if reduce == "sum" else scaled(total, 1 / counts.to(total.before.dtype))

@@ -69,10 +69,8 @@ def _lost_to_rounding(d: Jet, values: Tensor, gaps: Tensor) -> Tensor:
     Their poles would cancel to a number that looks right.
     """
     first = next(i for i, terms in enumerate(d.plan.leibniz) if any(t[0] and t[1] for t in terms))
-    rounding, slopes = (
-        4 * values.shape[-1] * torch.finfo(values.dtype).eps,
-        d.channels[1:first].abs(),
-    )
+    rounding = 4 * values.shape[-1] * torch.finfo(values.dtype).eps
+    slopes = d.channels[1:first].abs()
     is_tied = (gaps != 0) & (gaps.abs() <= rounding * values.abs().amax(-1)[..., None, None])
     is_coupled = (slopes > rounding * slopes.amax((-2, -1), True)).any(0)
     lost = torch.zeros_like(values).masked_fill((is_tied & is_coupled).any(-1), torch.nan)

@@ -84,10 +84,8 @@ def _bilinear(op: Any, _: Any) -> Any:
         return linear(a, b if isinstance(op, Conv) else transposed(b), *bias)
     places = [i for i, factor in enumerate((a, b)) if isinstance(factor, Jet)]
     require(bool(places))
-    jet, product = (
-        leader((a, b)),
-        functools.partial(_mapped, op, [a, b, *[None] * len(bias)], places),
-    )
+    jet = leader((a, b))
+    product = functools.partial(_mapped, op, [a, b, *[None] * len(bias)], places)
     are_filters = places == [1] and isinstance(op, Conv) and op.layer.groups == 1
     jet.require_rows_apart(places == [0] or are_filters)
     if len(places) == 2:

@@ -26,7 +26,7 @@ from torchnnx.diff.jet import (
 from torchnnx.diff.rules.arithmetic import add, either, multiply, scaled
 from torchnnx.diff.rules.functions import exp
 from torchnnx.diff.rules.leibniz import add_cross_terms
-from torchnnx.diff.rules.products import changed, matmul
+from torchnnx.diff.rules.products import matmul, unsqueezed
 from torchnnx.diff.rules.table import Call, holomorphic
 
 _LARGEST_EXPANDED = 4  # up to this size, a determinant is a polynomial that holds where it is 0
@@ -59,10 +59,7 @@ def _solve(call: Call, A: Operand, B: Operand, *, left: bool = True) -> Jet:
         return matmul(inverse, b) if left else matmul(b, inverse)
     if isinstance(b, Jet):
         b.other_axis(-1)
-    row = changed(
-        b, lambda vector: vector.unsqueeze(-2), b.rows.axis - 1 if isinstance(b, Jet) else None
-    )
-    product = multiply(inverse, row)
+    product = multiply(inverse, unsqueezed(b, -2))
     return product.holding(product.channels.sum(-1), product.rows.axis + 1)
 
 

@@ -96,10 +96,8 @@ def contract(terms: list[str], result: str, operands: list[Any]) -> Jet:
     if len(places) == 1:
         return jet.holding(product(jet.channels), axis)
     other = operands[places[1]]
-    if (
-        len(operands) == 2
-        and (both := _as_matrices(channel, terms, result, jet, other)) is not None
-    ):
+    both = _as_matrices(channel, terms, result, jet, other) if len(operands) == 2 else None
+    if both is not None:
         return jet.holding(both, axis)
     return jet.holding(product_rule(product, jet.channels, other.channels, jet.plan), axis)
 
@@ -137,7 +135,7 @@ def _addmm(input: Operand, a: Operand, b: Operand, *, beta: float = 1, alpha: fl
 
 
 def _spelled_out(equation: Any, given: Sequence[Any]) -> tuple[list[str], str, list[Any]]:
-    """The arguments of `_contract`."""
+    """The arguments of `contract`."""
     require(isinstance(equation, str))
     operands: Any = list(given[0] if isinstance(given[0], (tuple, list)) else given)
     inputs, arrow, result = equation.replace(" ", "").partition("->")

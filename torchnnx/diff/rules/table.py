@@ -18,13 +18,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from torchnnx.diff.jet import Jet, NoRule, Operand, require
+from torchnnx.diff.jet import MISFIT, Jet, NoRule, Operand, require
 
 R = TypeVar("R", bound=Callable[..., Any])
 Operands: TypeAlias = Sequence[Jet | Tensor]
 
 _MAY_BE_JETS = (Operand, Operand | None, Operands)
-_MISFIT = "its rule does not take these arguments"
 _NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg)
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _SETTLED = ("inplace", "out", "dtype")  # by the call itself, and by the operands' casts
@@ -89,7 +88,7 @@ class Rule(NamedTuple):
         try:
             bound = self.signature.bind(*[None] * self.takes_call, *args, **_renamed(kwargs))
         except TypeError:
-            raise NoRule(_MISFIT) from None
+            raise NoRule(MISFIT) from None
         bound.apply_defaults()
         return types.SimpleNamespace(**bound.arguments)
 
@@ -123,7 +122,7 @@ def checked(function: Callable[..., Any]) -> Callable[[Call, Sequence[Any], dict
         try:
             bound = signature.bind(*range(count), **{k: count + i for i, k in enumerate(keywords)})
         except TypeError:
-            raise NoRule(_MISFIT) from None
+            raise NoRule(MISFIT) from None
         places = {i: name for name, given in bound.arguments.items() for i in _members(given)}
         return [places[i] for i in sorted(places)]
 
@@ -152,6 +151,11 @@ def spellings(names: str) -> Iterator[Any]:
             yield found
 
 
+def with_in_place(names: str) -> set[Any]:
+    """The spellings of these names, and those that work in place."""
+    return {each for name in names.split() for each in spellings(f"{name} {name}_")}
+
+
 def out_of_place(function: Any) -> Any:
     name = function.__name__
     return getattr(Tensor, name[:-1]) if name.endswith("_") and name[-2] != "_" else function
@@ -163,11 +167,8 @@ def computes(*functions: Any, **traits: Any) -> Callable[[R], R]:
     def decorate(function: R) -> R:
         rule = Rule(checked(function), signature=inspect.signature(function), **traits)
         for each in functions:
-            if isinstance(each, str):
-                in_place = "_ ".join([*each.split(), ""])
-                RULES.update(dict.fromkeys(spellings(in_place + each), rule))
-            else:
-                RULES[each] = rule
+            spelled = with_in_place(each) if isinstance(each, str) else [each]
+            RULES.update(dict.fromkeys(spelled, rule))
         return function
 
     return decorate
