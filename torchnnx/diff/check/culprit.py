@@ -1,11 +1,13 @@
 """Finds the first call after which a derivative is wrong, by stopping the function ever earlier."""
 
 import bisect
+import functools
 import inspect
 import itertools
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +24,12 @@ _LIBRARIES = tuple(f"{path}/" for path in (Path(torch.__file__).parent, Path(__f
 
 class Place(NamedTuple):
     op: str
-    module: str | None
-    line: str | None
+    module: str | None = None
+    line: str | None = None
     error: Exception | None = None  # which may differ from that of the whole function
+
+
+WHOLE = Place("f")
 
 
 def _functions(base: Any = torch.autograd.Function) -> dict[Any, str]:
@@ -38,12 +43,18 @@ def _functions(base: Any = torch.autograd.Function) -> dict[Any, str]:
     return found
 
 
-def _place(op: str, frames: Sequence[FrameType], subject: Subject) -> Place:
-    """`frames` lead outwards from a call. One inside an autograd.Function counts as that."""
-    functions = _functions()
+def _function_of(code: CodeType) -> str | None:
+    """Asked while the code runs, since `f` may define a Function that does not outlive the call."""
+    return None if code.co_filename.startswith(_LIBRARIES) else _functions().get(code)
+
+
+def _here(op: str, subject: Subject, function_of: Callable[[CodeType], str | None]) -> Place:
+    """The place of the running call. One inside an autograd.Function counts as that."""
+    # Without this frame, which would then refer to itself and keep the others alive.
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
     for i, frame in reversed([*enumerate(frames)]):
-        if frame.f_code in functions:
-            op, frames = f"the autograd.Function {functions[frame.f_code]}", frames[i + 1 :]
+        if function := function_of(frame.f_code):
+            op, frames = f"the autograd.Function {function}", frames[i + 1 :]
             break
     owners = (frame.f_locals.get("self") for frame in frames)
     owner = next((each for each in owners if isinstance(each, nn.Module)), None)
@@ -51,17 +62,8 @@ def _place(op: str, frames: Sequence[FrameType], subject: Subject) -> Place:
     if name := subject.names.get(id(owner)):
         module = f"{name} ({module})"
     lines = (f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames)
-    return Place(
-        op, module, next((each for each in lines if not each.startswith(_LIBRARIES)), None)
-    )
-
-
-def _frames(frame: FrameType | None) -> list[FrameType]:
-    found = []
-    while frame:
-        found.append(frame)
-        frame = frame.f_back
-    return found
+    line = next((each for each in lines if not each.startswith(_LIBRARIES)), None)
+    return Place(op, module, line)
 
 
 class _Stop(BaseException):
@@ -71,15 +73,15 @@ class _Stop(BaseException):
 class _Prefix(TorchFunctionMode):
     """Makes a call only until it has made `count` tensors, and gives copies of all of those."""
 
-    def __init__(self, subject: Subject, count: int | None) -> None:
+    def __init__(self, count: int, here: Callable[[str], Place]) -> None:
         super().__init__()
-        self.subject, self.count = subject, count
+        self.count, self._here = count, here
 
     def run(self, call: Callable[[], Any]) -> list[Tensor]:
         self.made: list[Tensor] = []
         self.known: dict[int, Tensor] = {}
         self.functions: list[Place] = []  # no mode sees these being applied, only what they call
-        self.latest = Place("f", None, None)
+        self.latest = WHOLE
         try:
             with self:
                 results = call()
@@ -104,9 +106,6 @@ class _Prefix(TorchFunctionMode):
                 other = self._here("code that no mode can see, such as TorchScript, before a call")
                 self._note(tensor, (named or self.functions[-1:] or [other])[0])
 
-    def _here(self, op: str) -> Place:
-        return _place(op, _frames(inspect.currentframe()), self.subject)
-
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -129,12 +128,14 @@ class _Prefix(TorchFunctionMode):
 
 
 def culprit(probe: Probe, nesting: Nesting, raises: bool, minds_kinks: bool) -> Place | None:
-    """None if a kink comes first, and `minds_kinks`."""
+    """Where the derivative first `raises` or is wrong. If it `minds_kinks`, None at a kink."""
     lower = Nesting(nesting.modes[1:], nesting.by_transforms)
     verdicts: dict[int, Place | None] = {}
+    function_of = functools.cache(_function_of)
+    here = functools.partial(_here, subject=probe.subject, function_of=function_of)
 
     def fails(count: int) -> bool:
-        prefix = _Prefix(probe.subject, count)
+        prefix = _Prefix(count, here)
         part = Probe(probe.subject, *probe.options, watch=prefix.run)
         found = part.outcome(nesting)
         place = prefix.latest
@@ -148,7 +149,7 @@ def culprit(probe: Probe, nesting: Nesting, raises: bool, minds_kinks: bool) -> 
             elif minds_kinks and not estimate.is_sharp:
                 verdicts[count] = None
         if count not in verdicts and len(prefix.made) < count:  # only the results as a whole fail
-            verdicts[count] = Place("f", None, None)
+            verdicts[count] = WHOLE
         return count in verdicts
 
     end = next(2**k for k in itertools.count() if fails(2**k))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchnnx.diff.check.nestings import Nesting
 from torchnnx.diff.check.subject import Subject, contents, copied, is_inexact
 
+_SEED = 0
 _STEPS = (1e-5, 1e-7, 1e-9, 1e-3)  # small ones pass between kinks, and a large one above noise
 _TOLERANCE = 1e-6
 _ROUNDING = 1e-14  # of a float64 result after a long computation
@@ -51,15 +52,14 @@ class Probe:
     def __init__(
         self,
         subject: Subject,
-        seed: int,
         nearby: bool = False,
         in_proportion: bool = False,
         widens: bool = True,
         watch: Callable[[Callable[[], Any]], Any] = lambda call: call(),
     ) -> None:
         self.subject, self.widens, self.watch = subject, widens, watch
-        self.options, self._in_proportion = (seed, nearby, in_proportion, widens), in_proportion
-        self._seed, self._weights, self.size = seed, list[Tensor](), 0.0
+        self.options, self._in_proportion = (nearby, in_proportion, widens), in_proportion
+        self._weights, self.size = list[Tensor](), 0.0
         self.has_nan = False
         self._coarseness = 0.0  # the largest ratio of an element to the size of its direction
         self._point = [copied(x, widens) for x in subject.variables]
@@ -72,7 +72,7 @@ class Probe:
             x.requires_grad_(original.requires_grad)
 
     def _random(self, like: Tensor, *key: int) -> Tensor:
-        generator = torch.Generator().manual_seed(hash((self._seed, *key)))
+        generator = torch.Generator().manual_seed(hash((_SEED, *key)))
         dtype = torch.complex128 if like.is_complex() else torch.float32
         return torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu").to(like)
 

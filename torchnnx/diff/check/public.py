@@ -12,7 +12,7 @@ from torchnnx._base.checks import describe, flag, integer
 from torchnnx._base.eager import eager_on_this_thread
 from torchnnx._base.internals import in_dual_level, transforms_active
 from torchnnx._routing.acceleration import accelerated
-from torchnnx.diff.check.culprit import Place, culprit
+from torchnnx.diff.check.culprit import WHOLE, Place, culprit
 from torchnnx.diff.check.nestings import Nesting, nestings
 from torchnnx.diff.check.probe import Estimate, Probe
 from torchnnx.diff.check.subject import Subject
@@ -89,7 +89,7 @@ def _error(probe: Probe, row: Row, place: Place, table: Checked) -> DerivativeEr
 def _at_one_order(subject: Subject, ways: list[Nesting], done: list[Row]) -> list[Row]:
     attempts = []
     for nearby, in_proportion in _ATTEMPTS:
-        rows = _compared(probe := Probe(subject, 0, nearby, in_proportion), ways)
+        rows = _compared(probe := Probe(subject, nearby, in_proportion), ways)
         is_sharp, wrong = rows[0].expected.is_sharp, [row for row in rows if row.is_wrong]
         raising = [row for row in wrong if isinstance(row.found, Exception)]
         if is_sharp and not wrong:
@@ -106,7 +106,7 @@ def _at_one_order(subject: Subject, ways: list[Nesting], done: list[Row]) -> lis
     if not math.isfinite(expected.doubt):
         raise ValueError("check: f or a derivative of it is not finite around these arguments")
     if row := next((row for row in rows if row.is_wrong), None):  # type: ignore[assignment]
-        raise _error(probe, row, Place("f", None, None), Checked(done + rows))
+        raise _error(probe, row, WHOLE, Checked(done + rows))
     if expected.margin > 1e-3 * abs(expected.value) + 1e-9:
         warnings.warn(
             f"check: f is too rough to resolve order {len(ways[0].modes)} better than "
@@ -135,7 +135,7 @@ def check(
         subject = Subject(f, args, kwargs)
         if not any(x.numel() for x in subject.variables):
             raise ValueError("check: f has no floating-point argument and no trainable parameter")
-        probe = Probe(subject, 0)
+        probe = Probe(subject)
         if abs(probe.value() - probe.value()) > 1e-10 * probe.size:
             raise ValueError("check: f gives other results each time, with the same random seeds")
         if probe.has_nan:
@@ -145,9 +145,9 @@ def check(
         for each in range(1, order + 1):
             rows += _at_one_order(subject, nestings(each, forward), rows)
         if any(torch.finfo(x.dtype).bits < 64 for x in subject.variables):
-            (probe := Probe(subject, 0, widens=False)).value()
+            (probe := Probe(subject, widens=False)).value()
             for row in rows:
                 if isinstance(found := probe.outcome(row.nesting), Exception):
-                    place = culprit(probe, row.nesting, True, False) or Place("f", None, None)
+                    place = culprit(probe, row.nesting, True, False) or WHOLE
                     raise _error(probe, row._replace(found=found), place, Checked(rows))
     return Checked(rows)
