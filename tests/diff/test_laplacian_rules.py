@@ -7,6 +7,12 @@ import torch
 import torch.nn.functional as F
 from support.helpers import random
 from support.laplacian_reference import check_laplacian, mlp, nested_laplacian
+from support.taylor_paths import (
+    forbid_testing_the_rows,
+    use_dense_jets,
+    use_reverse_passes,
+    use_smallest_tiles,
+)
 from support.taylor_reference import check_partials
 from torch import nn
 
@@ -201,19 +207,18 @@ def test_expression_on_each_particle_with_sparse_jets_and_in_tiles(text, monkeyp
         return torchnnx.laplacian(lambda x: on_particles(x.view(-1, 3)).reshape(5, -1), x)
 
     at_once = laplacian()
-    monkeypatch.setattr(torchnnx.diff.tiles, "_SMALL", 0)
-    monkeypatch.setattr(torchnnx.diff.tiles, "_SHARE_OF_TAPE", 0)
+    use_smallest_tiles(monkeypatch)
     with torch.no_grad():
         in_tiles = laplacian()
-    monkeypatch.setattr(torchnnx.diff.sparse, "_FEWEST_DIRECTIONS", 1000)
+    use_dense_jets(monkeypatch)
     torch.testing.assert_close([at_once, in_tiles], [laplacian()] * 2)
 
 
 # Norm pooling is left to its own derivatives, which only the PDE functions apply.
 @pytest.mark.parametrize("text", [text for text in EXPRESSIONS if "lpnormpool" not in text])
 def test_a_jet_of_the_value_alone_follows_the_rows(text, monkeypatch):
-    monkeypatch.setattr(torchnnx.diff.batched, "_FEW_CHANNELS", 0)
-    monkeypatch.delattr(torchnnx.diff.rows, "checked_rows")
+    use_reverse_passes(monkeypatch)
+    forbid_testing_the_rows(monkeypatch)
     f, x = expression(text, random(3, 3)), random(4, 3)
     torch.manual_seed(1)
     actual = torchnnx.batched_jacobian(f, x)

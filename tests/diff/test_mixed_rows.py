@@ -5,11 +5,15 @@ import torch
 import torch.nn.functional as F
 from support.helpers import RecordedOps, random
 from support.laplacian_reference import mlp
+from support.taylor_paths import (
+    hooked,
+    use_reverse_passes,
+)
 from torch import func
 from torch.testing import assert_close
 
 import torchnnx as nx
-from torchnnx.diff import batched, rows
+from torchnnx.diff import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchnnx.LaplacianFallbackWarning")
 
@@ -24,18 +28,9 @@ CALLS = {
 }
 
 
-def hooked(call, f, x):
-    def with_hook(x):
-        h = x * 1
-        h.register_hook(torch.clone)
-        return f(h)
-
-    return call(with_hook, x)
-
-
 def by_reverse_passes(call, f, x):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(batched, "_FEW_CHANNELS", 0)
+        use_reverse_passes(patch)
         return call(f, x)
 
 
@@ -56,7 +51,7 @@ class Marked(torch.Tensor):
 PATHS = {
     "plain": lambda call, f, x: call(f, x),
     "no_grad": lambda call, f, x: torch.no_grad()(call)(f, x),
-    "hook": hooked,
+    "hook": lambda call, f, x: call(lambda x: f(hooked(x)), x),
     "reverse": by_reverse_passes,
     "vmap": lambda call, f, x: func.vmap(lambda x: call(f, x))(x[None])[0],
     "jvp": lambda call, f, x: func.jvp(lambda x: call(f, x), (x,), (x,))[0],

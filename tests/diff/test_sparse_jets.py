@@ -7,12 +7,16 @@ import torch
 import torch.nn.functional as F
 from support.helpers import random
 from support.laplacian_reference import check_laplacian, slope, with_gradients
+from support.taylor_paths import (
+    use_dense_jets,
+    use_smallest_tiles,
+)
 from torch.testing import assert_close
 
 import torchnnx
 from torchnnx.bench.measure import peak_bytes
 from torchnnx.bench.pde_models import LogWavefunction, Psiformer, SumOverNodes
-from torchnnx.diff import application, sparse, tiles
+from torchnnx.diff import application
 
 pytestmark = pytest.mark.filterwarnings("error::torchnnx.LaplacianFallbackWarning")
 PARTICLES = 7
@@ -95,11 +99,10 @@ def test_drawn_program(seed, monkeypatch):
         return [*torchnnx.laplacian(f, x, dims=dims), torchnnx.divergence(f, x)[1]]
 
     actual = with_gradients(operators(), [x, w])
-    monkeypatch.setattr(tiles, "_SMALL", 0)
-    monkeypatch.setattr(tiles, "_SHARE_OF_TAPE", 0)
+    use_smallest_tiles(monkeypatch)
     with torch.no_grad():
         in_tiles = operators()
-    monkeypatch.setattr(sparse, "_FEWEST_DIRECTIONS", 1000)
+    use_dense_jets(monkeypatch)
     expected = with_gradients(operators(), [x, w])
     assert_close(actual, expected, rtol=1e-9, atol=1e-9)
     assert_close(in_tiles, expected[:4], rtol=1e-9, atol=1e-9)
@@ -141,8 +144,7 @@ def test_rows_that_go_by_their_numbers_or_have_constants_of_their_own(text, monk
     x = random(8, 12)
     assert check_laplacian(f, x) == []
     expected = torchnnx.laplacian(f, x)
-    monkeypatch.setattr(tiles, "_SMALL", 0)
-    monkeypatch.setattr(tiles, "_SHARE_OF_TAPE", 0)
+    use_smallest_tiles(monkeypatch)
     with torch.no_grad():
         assert_close(torchnnx.laplacian(f, x), expected)
 

@@ -7,6 +7,9 @@ import torch
 from support.compiled import compare
 from support.helpers import random
 from support.laplacian_reference import mlp
+from support.taylor_paths import (
+    hooked,
+)
 from support.taylor_reference import nested_partials
 from torch import func
 from torch.testing import assert_close
@@ -37,18 +40,11 @@ STRUCTURES = {
 }
 
 
-def hooked(f):
-    """So that nested autograd does all the work."""
-
-    def with_hook(x):
-        h = x * 1
-        h.register_hook(torch.clone)
-        return f(h)
-
-    return with_hook
+def with_hook(f):
+    return lambda x: f(hooked(x))
 
 
-both_ways = pytest.mark.parametrize("way", [lambda f: f, hooked], ids=["jets", "autograd"])
+both_ways = pytest.mark.parametrize("way", [lambda f: f, with_hook], ids=["jets", "autograd"])
 
 
 def first(x):

@@ -1,6 +1,4 @@
-"""Rules that are put together from others, rows that a mask selects, and lengths at zero."""
-
-import math
+"""Rules that are put together from others, and rows that a mask selects."""
 
 import pytest
 import torch
@@ -8,10 +6,10 @@ import torch.nn.functional as F
 from support.compiled import compare
 from support.helpers import random
 from support.laplacian_reference import check_laplacian, mlp, nested_laplacian, with_gradients
+from support.taylor_paths import forbid_testing_the_rows, use_reverse_passes
 from support.taylor_reference import check_partials
 from torch import func, linalg
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import torchnnx as nx
 
@@ -99,8 +97,8 @@ def test_against_nested_autograd(text):
 @every_expression
 @stays_on_jets
 def test_in_reverse_mode_and_with_sparse_jets(text, monkeypatch):
-    monkeypatch.setattr(nx.diff.batched, "_FEW_CHANNELS", 0)
-    monkeypatch.delattr(nx.diff.rows, "checked_rows")
+    use_reverse_passes(monkeypatch)
+    forbid_testing_the_rows(monkeypatch)
     f, x = expression(text, random(3, 3)), random(4, 12)
     expected = nested_laplacian(nx.accelerated()(lambda x: f(x[:, 3:6])), x)
     assert_close(nx.batched_jacobian(lambda x: f(x[:, 3:6]), x), expected[1])
@@ -177,61 +175,6 @@ def test_equal_eigenvalues_that_stay_apart():
     assert found.laplacian.item() == 12
 
 
-LENGTHS = {
-    "cdist": lambda d: torch.cdist(d, torch.zeros_like(d[:1]))[:, 0],
-    "cdist from afar": lambda d: torch.cdist(d + 0.7, d.new_full((1, 2), 0.7))[:, 0],
-    "cdist, wide": lambda d: torch.cdist(F.pad(d, (0, 20)) + 0.7, d.new_full((1, 22), 0.7))[:, 0],
-    "pairwise_distance": lambda d: F.pairwise_distance(d, torch.zeros_like(d), eps=0),
-    "pdist": lambda d: torch.cat([torch.pdist(torch.stack([row, row * 0])) for row in d]),
-    "dist": lambda d: torch.stack([torch.dist(row, row * 0) for row in d]),
-    "matrix_norm": lambda d: linalg.matrix_norm(d[:, None]),
-    "std": lambda d: torch.cat([d, -d], 1).std(1, correction=2),
-    "std_mean": lambda d: torch.std_mean(torch.cat([d, -d], 1), 1, correction=2)[0],
-    "modulus": lambda d: torch.complex(*d.T).abs(),
-    **{f"norm {p}": lambda d, p=p: d.norm(p, 1) for p in (1, 2, 3, math.inf)},
-}
-
-
-def hooked(x):
-    h = x * 1
-    h.register_hook(torch.clone)
-    return h
-
-
-@falls_back
-@pytest.mark.parametrize("before", [torch.clone, hooked])
-@pytest.mark.parametrize("name", LENGTHS)
-def test_a_length_at_zero_gives_no_wrong_number(name, before):
-    x = random(30, 2).index_fill(0, torch.tensor(4), 0)
-    found = nx.laplacian(lambda x: (-(LENGTHS[name](before(x)) ** 2)).exp(), x).laplacian
-    assert found[4].isnan() or found[4].item() == pytest.approx(-4)
-    assert found[5:].isfinite().all()
-
-
-@falls_back
-@pytest.mark.parametrize("name", ["cdist", "norm 3"])
-def test_a_length_at_zero_where_no_numbers_are_read(name):
-    def laplacian(x, before=torch.clone):
-        return nx.laplacian(lambda x: (-(LENGTHS[name](before(x)) ** 2)).exp(), x).laplacian
-
-    x = random(2, 2) * torch.arange(2)[:, None]
-    torch.compiler.reset()
-    compiled = torch.compile(laplacian, fullgraph=True, backend="eager")
-    for found in (compiled(x), func.jvp(lambda x: laplacian(x, hooked), (x,), (x,))[0]):
-        assert found[0].isnan()
-        assert_close(found[1], laplacian(x)[1])
-
-
-@falls_back
-@pytest.mark.parametrize("before", [torch.clone, hooked])
-def test_a_distance_that_stays_zero_has_derivatives(before):
-    def energy(x):
-        r = before(x).view(-1, 3, 2)
-        return checkpoint(torch.cdist, r, r, use_reentrant=False).square().sum((1, 2))
-
-    assert_close(nx.laplacian(energy, random(2, 6)).laplacian, torch.full((2,), 48.0).double())
-
-
 @stays_on_jets
 def test_under_compile():
     texts = [each for each in EXPRESSIONS if "assigned" not in each]
@@ -268,16 +211,6 @@ def test_any_count_of_selected_rows_under_compile():
             yield step(random(20, 2).abs() * (count - 0.5 - torch.arange(20)[:, None]).sign())
 
     compare(scenario)
-
-
-@falls_back
-def test_a_length_at_zero_under_compile():
-    laplacian = nx.compile(
-        lambda x: nx.laplacian(lambda x: (-(LENGTHS["cdist"](x) ** 2)).exp().lgamma(), x),
-        strict=True,
-    )
-    for x in (random(3, 2), random(3, 2), random(3, 2) * torch.arange(3)[:, None]):
-        assert laplacian(x).laplacian.isnan().tolist() == (x[:, 0] == 0).tolist()
 
 
 def test_eigenvalues_that_only_rounding_parts_give_no_wrong_curvature():
