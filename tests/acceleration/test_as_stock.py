@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import io
 import subprocess
 import sys
 from math import sqrt
@@ -11,7 +10,7 @@ from math import sqrt
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import needs_torchscript, random
+from support.helpers import needs_torchscript, random, saved_and_loaded
 from support.mixed_model import is_accelerated, our_ops
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -198,11 +197,6 @@ def test_torchscript_compiles_the_class_s_own_forward():
 
     model, x = nx.accelerate(nn.Sequential(nn.Linear(3, 2), Local())), torch.randn(4, 3)
     assert_close(torch.jit.script(model)(x), model(x))
-
-
-def saved_and_loaded(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("copied", [saved_and_loaded, copy.deepcopy])

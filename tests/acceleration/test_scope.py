@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import pickle
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.critic import make_images
-from support.helpers import random
+from support.helpers import random, saved_and_loaded
 from support.mixed_model import is_accelerated, make_mixed, our_ops
 from torch import nn
 from torch.testing import assert_close
@@ -77,11 +76,6 @@ def test_nested_scopes_and_other_threads():
         assert is_accelerated() and not other.submit(is_accelerated).result()
     assert not is_accelerated()
     assert nx.accelerate(Calls())(is_accelerated)
-
-
-def saved_and_loaded(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def shallow_copy(model):

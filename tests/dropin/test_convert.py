@@ -1,13 +1,12 @@
 """A converted model goes on working with everything that was attached to it."""
 
 import copy
-import io
 import warnings
 
 import pytest
 import torch
 from support.critic import make_critic, make_images, train
-from support.helpers import RecordedOps, random
+from support.helpers import RecordedOps, random, saved_and_loaded
 from torch import func, nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
@@ -20,12 +19,6 @@ def ops_of(model, *inputs):
     with RecordedOps() as recorded:
         model(*inputs)
     return set(recorded.names)
-
-
-def reloaded(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("inplace", [False, True])
@@ -42,7 +35,7 @@ def test_the_algorithm_reaches_the_kernel_and_survives_copying():
         return next(arg for arg in node.args if isinstance(arg, str))
 
     for layer in (nn.Conv1d(1, 1, 2), nn.ConvTranspose1d(1, 1, 2)):
-        assert algorithm_of(reloaded(convert(layer, algorithm="direct"))) == "direct"
+        assert algorithm_of(saved_and_loaded(convert(layer, algorithm="direct"))) == "direct"
         assert algorithm_of(convert(layer)) == "auto"
 
 
@@ -71,7 +64,7 @@ def test_tied_weights_and_shared_modules():
     second.weight = first.weight
     for model in (
         convert(nn.Sequential(first, second, first)),
-        reloaded(nn.Sequential(first, second, first)),
+        saved_and_loaded(nn.Sequential(first, second, first)),
     ):
         assert model[0] is model[2] and model[0].weight is model[1].weight
         assert {type(layer) for layer in model} == {torchnnx.nn.Linear}

@@ -1,6 +1,7 @@
 """What the tests of every family share."""
 
 import contextlib
+import io
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,11 @@ def derivatives(function, inputs, order):
 def assert_same_derivatives(ours, reference, inputs, order=2, **tolerances):
     actual, expected = derivatives(ours, inputs, order), derivatives(reference, inputs, order)
     torch.testing.assert_close(actual, expected, **tolerances)
+
+
+def saved_and_loaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 class Calling(torch.nn.Module):
