@@ -1,4 +1,4 @@
-"""Measures the activations against mpmath. Run as a script, it prints the tables of the docs."""
+"""Measures the activations against mpmath. Run as a module, it prints their errors and stock's."""
 
 import functools
 import itertools
