@@ -88,7 +88,7 @@ class Gpu:
         for attempt in itertools.count(1):  # a further process starts only if one dies
             done, name = len(cases()), f"figures, process {attempt}"
             step = Step(name, command, STAGE_SECONDS, {"PYTHONPATH": str(ROOT)})
-            if self.steps.run(step) is not None or len(cases()) == done:
+            if self.steps.run(step) or len(cases()) == done:
                 break
         for name, case in cases().items():
             if "status" in case:

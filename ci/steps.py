@@ -52,21 +52,21 @@ class Steps:
         self._writing = threading.Lock()
         self._running: set[subprocess.Popen[str]] = set()
 
-    def run(self, step: Step, capture: bool = False) -> str | None:
-        """Returns None if it fails. With `capture`, returns its standard output, unlogged."""
+    def run(self, step: Step) -> bool:
+        """Returns whether it passed."""
         began = time.monotonic()
         limit = min(step.seconds, self._start + self._seconds - self._grace - began)
         if limit <= 0:
             self.record(step.name, "not run: out of time")
-            return None
+            return False
         self.record(step.name, "running")
         self._say(step.name, "$ " + shlex.join(map(str, step.command)))
         try:
-            status, output = self._execute(step, limit, capture)
+            status = self._execute(step, limit)
         except OSError as error:
-            status, output = f"failed: {error}", ""
+            status = f"failed: {error}"
         self.record(step.name, status, time.monotonic() - began)
-        return output if status == "passed" else None
+        return status == "passed"
 
     def run_together(self, steps: Sequence[Step], jobs: int) -> None:
         with ThreadPoolExecutor(jobs) as pool:
@@ -89,25 +89,19 @@ class Steps:
         statuses = {name: outcome["status"] for name, outcome in self._outcomes.items()}
         return [f"{name}: {status}" for name, status in statuses.items() if status != "passed"]
 
-    def _execute(self, step: Step, limit: float, capture: bool) -> tuple[str, str]:
+    def _execute(self, step: Step, limit: float) -> str:
         process = subprocess.Popen(
             step.command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if capture else subprocess.STDOUT,
+            stderr=subprocess.STDOUT,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **step.environment},
             errors="replace",
             start_new_session=True,  # so that its children can be stopped with it
         )
         self._running.add(process)
-        captured: list[str] = []
-        streams = [(process.stdout, captured if capture else None), (process.stderr, None)]
-        readers = [
-            threading.Thread(target=self._read, args=(step.name, *each), daemon=True)
-            for each in streams[: 1 + capture]
-        ]
-        for reader in readers:
-            reader.start()
+        reader = threading.Thread(target=self._read, args=(step.name, process.stdout), daemon=True)
+        reader.start()
         try:
             code = process.wait(limit)
             status = f"failed: exit status {code}" if code else "passed"
@@ -120,17 +114,13 @@ class Steps:
             # Not waited for: a process that is stuck in the driver may never end.
             _signal_group(process, signal.SIGKILL)
             self._running.remove(process)
-        for reader in readers:
-            reader.join(2)
-        return status, "".join(captured)
+        reader.join(2)
+        return status
 
-    def _read(self, name: str, stream: IO[str], kept: list[str] | None) -> None:
+    def _read(self, name: str, stream: IO[str]) -> None:
         with stream:
             for line in stream:
-                if kept is None:
-                    self._say(name, line.rstrip())
-                else:
-                    kept.append(line)
+                self._say(name, line.rstrip())
 
     def _say(self, name: str, text: str) -> None:
         line = f"{time.monotonic() - self._start:4.0f} [{name}] {text}"

@@ -31,7 +31,7 @@ def test_carries_on_past_every_kind_of_failure(tmp_path):
         runner["Step"]("missing", [tmp_path / "no-program"], 60),
     ]
     steps.run_together(failing, jobs=2)
-    assert steps.run(shell("passes", "echo result; echo progress >&2"), capture=True) == "result\n"
+    assert steps.run(shell("passes", "echo progress >&2"))
     found = statuses(tmp_path)
     assert found.pop("missing").startswith("failed: ")
     assert found == {"fails": "failed: exit status 3", "hangs": "timed out", "passes": "passed"}
@@ -47,7 +47,7 @@ def test_the_files_are_up_to_date_while_a_step_runs(tmp_path):
         f"cd {tmp_path}; echo $((6 * 7)); grep -q running stage.json || exit; "
         "until grep -q '] 42$' stage.log; do sleep 0.01; done"
     )
-    assert Steps(tmp_path, "stage", 600).run(shell("reads", script)) is not None
+    assert Steps(tmp_path, "stage", 600).run(shell("reads", script))
 
 
 def test_the_stage_s_limit_stops_a_step_and_fails_the_rest(tmp_path):
