@@ -65,7 +65,7 @@ def loss_and_penalty(critic: Critic, x: Tensor, slope: Any) -> Tensor:
 def _autograd_slope(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:
     x = x.detach().requires_grad_()
     score = critic(x)
-    return score, step.slope(score, x)
+    return score, step.slope_of(score, x)
 
 
 def _functional_slope(critic: Critic, x: Tensor) -> tuple[Tensor, Tensor]:

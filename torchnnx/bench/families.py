@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import grad
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchnnx import functional
 from torchnnx.bench.kernels import Op, both_passes, filling, random, row
 from torchnnx.bench.measure import Row, Run, Trial
+from torchnnx.bench.step import with_math_attention
 
 IMAGES, TOKENS, SCORES = (32, 64, 28, 28), (16, 197, 384), (16, 6, 197, 197)
 # The call in a namespace, the input's shape, and the number of parameters.
@@ -86,11 +86,6 @@ def entropy(shape: Sequence[int], device: torch.device) -> Trial:
     return Trial(lambda: run(functional.cross_entropy), [lambda: run(F.cross_entropy)])
 
 
-def _by_math(*inputs: Any) -> Tensor:
-    with sdpa_kernel(SDPBackend.MATH):
-        return F.scaled_dot_product_attention(*inputs)
-
-
 def attention(
     shape: Sequence[int], device: torch.device, passes: Any, dtype: torch.dtype = torch.float32
 ) -> Trial:
@@ -98,7 +93,8 @@ def attention(
     inputs = [
         random(filling(shape, device), device, dtype=dtype).requires_grad_() for _ in range(3)
     ]
-    stock = F.scaled_dot_product_attention if passes is both_passes else _by_math
+    fused = F.scaled_dot_product_attention
+    stock = fused if passes is both_passes else with_math_attention(fused)
     return passes(functional.scaled_dot_product_attention, stock, *inputs)
 
 

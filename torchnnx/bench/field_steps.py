@@ -13,7 +13,7 @@ from torch.func import functional_call, grad, hessian, vmap
 
 import torchnnx
 from torchnnx.bench.pde_models import mlp
-from torchnnx.bench.step import Step, gradients, slope
+from torchnnx.bench.step import Step, gradients, slope_of
 
 VISCOSITY = 0.01
 
@@ -123,7 +123,7 @@ def _nested(model: nn.Module, x: Tensor, t: Tensor, diffusion: float) -> Sequenc
     x, t = x.detach().requires_grad_(), t.detach().requires_grad_()
     u = model(x, t)
     u_x, u_t = torch.autograd.grad(u.sum(), (x, t), create_graph=True)
-    return u, u_x, u_t - diffusion * slope(u_x, x)
+    return u, u_x, u_t - diffusion * slope_of(u_x, x)
 
 
 def _by_partials(model: nn.Module, x: Tensor, t: Tensor, diffusion: float) -> Sequence[Tensor]:
@@ -153,7 +153,7 @@ def eikonal(model: nn.Module, points: int) -> Step:
     def step(model: nn.Module, x: Tensor, distances: Tensor) -> Sequence[Tensor]:
         x = x.detach().requires_grad_()
         found = model(x)
-        penalty = (slope(found, x).norm(dim=1) - 1).square().mean()
+        penalty = (slope_of(found, x).norm(dim=1) - 1).square().mean()
         return gradients(F.mse_loss(found, distances) + 0.1 * penalty, model)
 
     # On a lattice, so that float32 and float64 find the same cells.

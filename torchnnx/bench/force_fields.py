@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchnnx.bench.step import Batch, Step, gradients, slope
+from torchnnx.bench.step import Batch, Step, gradients, slope_of
 
 CUTOFF, ELEMENTS = 5.0, 10  # in ångströms, and how many kinds of atom there are
 
@@ -185,7 +185,7 @@ def _fit(model: nn.Module, elements: Tensor, positions: Tensor, *rest: Tensor) -
     positions = positions.detach().requires_grad_()
     by_atom = model(elements, positions[source] - positions[target], source, target)
     energy = _summed(by_atom[:, 0], molecule, energies.shape[0])
-    loss = 0.01 * F.mse_loss(energy, energies) + F.mse_loss(-slope(energy, positions), forces)
+    loss = 0.01 * F.mse_loss(energy, energies) + F.mse_loss(-slope_of(energy, positions), forces)
     return gradients(loss, model)
 
 

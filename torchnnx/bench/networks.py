@@ -11,7 +11,7 @@ from torch.autograd import grad
 from torch.func import functional_call
 
 from torchnnx.bench import network_models as models
-from torchnnx.bench.step import Step, gradients, slope
+from torchnnx.bench.step import Step, gradients, slope_of
 
 
 def _maml(channels: int, width: int, side: int, inner_steps: int) -> Step:
@@ -68,7 +68,7 @@ def llama(width: int = 256, depth: int = 4, length: int = 128) -> Step:
 
 def _slopes(f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     x = x.detach().requires_grad_()
-    return slope(f(x), x).flatten(1)
+    return slope_of(f(x), x).flatten(1)
 
 
 def _wgan_gp() -> Step:

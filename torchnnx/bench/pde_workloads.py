@@ -13,10 +13,7 @@ import torchnnx
 from torchnnx.bench.kernels import filling, random
 from torchnnx.bench.measure import Row, Run, Trial
 from torchnnx.bench.pde_models import LogWavefunction, Psiformer, SumOverNodes, TriPlanes, mlp
-
-
-def slope_of(y: Tensor, x: Tensor) -> Tensor:
-    return grad(y.sum(), x, create_graph=True)[0]
+from torchnnx.bench.step import slope_of
 
 
 def _step(model: nn.Module, residual: Callable[[], Tensor]) -> Run:

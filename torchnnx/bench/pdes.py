@@ -14,7 +14,7 @@ from torchnnx.bench import pde_workloads
 from torchnnx.bench.kernels import filling, random
 from torchnnx.bench.measure import Row, Run, Trial
 from torchnnx.bench.pde_models import Gated, mlp
-from torchnnx.bench.pde_workloads import slope_of
+from torchnnx.bench.step import slope_of
 
 Residual = Callable[[Any, Tensor], Tensor]
 

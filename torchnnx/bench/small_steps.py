@@ -17,12 +17,13 @@ from torch.autograd import grad
 from torch.autograd.functional import hessian
 
 import torchnnx
+from torchnnx.bench.field_steps import VISCOSITY
 from torchnnx.bench.hessians import CHECKED, NETWORKS, check, stock_layers
 from torchnnx.bench.kernels import random, row
 from torchnnx.bench.measure import Row, Run, Trial
 from torchnnx.bench.pde_models import mlp
 
-INNER_STEPS, INNER_RATE, VISCOSITY = 5, 0.01, 0.01
+INNER_STEPS, INNER_RATE = 5, 0.01
 
 
 def _trial(step: Callable[..., Any], args: Sequence[Tensor], peers: dict[str, Run]) -> Trial:

@@ -25,7 +25,7 @@ Batch = Sequence[Tensor]
 Function = Callable[..., Sequence[Tensor]]
 
 # Stock's fused attention has no second derivative and no jvp.
-_with_math_attention = sdpa_kernel(SDPBackend.MATH)
+with_math_attention = sdpa_kernel(SDPBackend.MATH)
 
 
 class Step(NamedTuple):
@@ -58,14 +58,14 @@ class Step(NamedTuple):
 
     def stock(self) -> Run:
         step = self._replace(function=self.without_torchnnx or self.function)
-        return _with_math_attention(step.run)
+        return with_math_attention(step.run)
 
 
 def gradients(loss: Tensor, model: nn.Module) -> Sequence[Tensor]:
     return grad(loss, [*model.parameters()], materialize_grads=True)
 
 
-def slope(y: Tensor, x: Tensor) -> Tensor:
+def slope_of(y: Tensor, x: Tensor) -> Tensor:
     return grad(y.sum(), x, create_graph=True)[0]
 
 
@@ -74,7 +74,7 @@ def _traced(step: Step) -> Run:
     torch.compiler.reset()
     # GPT-2 branches on its positions, which are the same in every call.
     trace = make_fx(lambda batch: step.call(batch), _error_on_data_dependent_ops=False)
-    graph = torch.compile(_with_math_attention(trace)(step.batches[0]), dynamic=False)
+    graph = torch.compile(with_math_attention(trace)(step.batches[0]), dynamic=False)
     return torch.no_grad()(lambda: graph(step.batches[0]))
 
 
