@@ -12,8 +12,8 @@ from support.helpers import assert_same_bits, random
 
 import torchnnx
 from torchnnx._compile import backends
-from torchnnx._compile.graph import Diverged, expect
-from torchnnx._compile.plan.program import MOST_PLANS
+from torchnnx._compile.checks import Diverged, expect
+from torchnnx._compile.plan.planner import MOST_PLANS
 from torchnnx.bench import small_steps
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

@@ -75,7 +75,7 @@ class Program:
         return _alone(self._function, inputs)
 
     def costs(self, inputs: list[Any]) -> list[Cost]:
-        """Runs the program."""
+        """Runs the program, and times each part."""
         costs: list[Cost] = []
         _alone(calling_torch(self.graph, True), inputs, costs)
         return costs

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from torchnnx._compile.errors import USER, Changed, Refusal, author_of_frame, user_line
+from torchnnx._compile.authors import USER, author_of_frame, user_line
+from torchnnx._compile.errors import Changed, Refusal
 from torchnnx._compile.trial import Trial
 
 

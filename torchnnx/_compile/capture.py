@@ -9,8 +9,8 @@ from torch import Tensor, fx
 
 from torchnnx._base import internals_capture
 from torchnnx._compile import backends, histories
+from torchnnx._compile.checks import Diverged, expect
 from torchnnx._compile.errors import Changed, Failed, Refusal
-from torchnnx._compile.graph import Diverged, expect
 from torchnnx._compile.results import Results
 from torchnnx._compile.state.objects import cached_objects, entries_of, still_holds
 from torchnnx._compile.trial import Trial

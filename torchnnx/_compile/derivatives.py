@@ -17,8 +17,9 @@ from torch.autograd.graph import GradientEdge
 from torchnnx._base import internals, internals_capture
 from torchnnx._base.internals import write_count
 from torchnnx._compile.errors import Refusal
+from torchnnx._compile.extents import extent
 from torchnnx._compile.packs import Pack
-from torchnnx._compile.record.memory import Layout, Memory, Value, extent, mapped, new_value
+from torchnnx._compile.record.memory import Layout, Memory, Value, mapped, new_value
 from torchnnx._compile.record.tensors import Table, is_ordinary
 from torchnnx._compile.replayed import Saved
 from torchnnx._compile.script import DATA
@@ -117,7 +118,7 @@ class Level:
 
 
 class Heir:
-    """A backward pass's trial.
+    """The part of a backward pass's trial that takes the place of the function.
 
     `given` ends with the level's sources; its results, if the pass is recorded; and its cotangents.
     """

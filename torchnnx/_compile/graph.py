@@ -13,13 +13,21 @@ and, once the graph is lowered to the runner's kernels, one of those in `lowerin
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchnnx._compile.extents import Size, Sizes, memory_order, product, steps, typical
+from torchnnx._compile.extents import (
+    Size,
+    Sizes,
+    dense_strides,
+    memory_order,
+    product,
+    steps,
+    typical,
+)
 
 
 class Layout(NamedTuple):
@@ -27,6 +35,10 @@ class Layout(NamedTuple):
     device: torch.device
     sizes: Sizes
     strides: Sizes
+
+    def dense(self, order: Sequence[int] | None = None) -> "Layout":
+        """With its axes in memory in this order; by default, in their own."""
+        return self._replace(strides=dense_strides(self.sizes, order))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -221,24 +233,3 @@ class _Printer:
         if isinstance(arg, tuple):
             return f"({', '.join(map(self.show, arg))})"
         return "..." if isinstance(arg, Tensor) else str(arg).removeprefix("torch.")
-
-
-class Diverged(Exception):
-    """A replay met another value than the capture did. `ordinal` counts the graph's checks."""
-
-    def __init__(self, ordinal: int, found: Any) -> None:
-        super().__init__(ordinal, found)
-        self.ordinal, self.found = ordinal, found
-
-
-def expect(value: Any, expected: bool | int | float) -> None:
-    """The target of a node that checks a one-element tensor or a number. It is never called."""
-    raise NotImplementedError("only a program runs a check")
-
-
-def check(ordinal: int, value: Any, expected: bool | int | float) -> None:
-    """A truth is compared with the value's truth. A NaN equals a NaN, and -0.0 is not 0.0."""
-    found = value.item() if isinstance(value, Tensor) else value
-    found = bool(found) if isinstance(expected, bool) else found
-    if found is not expected and repr(found) != repr(expected):
-        raise Diverged(ordinal, found)

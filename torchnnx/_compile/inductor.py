@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from torchnnx._base import internals_capture
+from torchnnx._compile.checks import check
 from torchnnx._compile.extents import is_symbolic
-from torchnnx._compile.graph import Graph, Node, Value, View, check
+from torchnnx._compile.graph import Graph, Node, Value, View
 from torchnnx._compile.schemas import is_op
 from torchnnx._compile.source import calling_torch
 

@@ -16,6 +16,7 @@ from torchnnx._compile.errors import Refusal
 from torchnnx._compile.record.memory import Value
 from torchnnx._compile.record.recorder import Recorder
 from torchnnx._compile.record.tensors import is_ordinary, is_stand_in
+from torchnnx._compile.replayed import new_anchor
 from torchnnx._compile.script import Script
 from torchnnx._compile.state import guards
 from torchnnx._compile.state.guards import ANY_NUMBER
@@ -112,9 +113,8 @@ class Inputs:
         with torch.inference_mode(tensor.is_inference()):
             given = self._recorder.tensor_for(value, tensor.detach())
             if not tensor.is_leaf:
-                anchor = torch.empty((), device="cpu", requires_grad=True)
                 with torch.enable_grad():
-                    return _NonLeaf.apply([given], anchor)
+                    return _NonLeaf.apply([given], new_anchor())
             is_argument = path.startswith(_ARGUMENTS) and type(tensor) is Tensor
             if is_stand_in(given) or (is_argument and not tensor.requires_grad):
                 return given.requires_grad_(tensor.requires_grad)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from torchnnx._compile.record.memory import Layout, Memory, Writer, extent
+from torchnnx._compile.extents import extent
+from torchnnx._compile.record.memory import Layout, Memory
+from torchnnx._compile.record.writer import Writer
 
 aten = torch.ops.aten
 _MOST_BYTES = 1 << 12

@@ -17,7 +17,8 @@ from torchnnx._base.internals_capture import (
     RARE_FLAGS,
     UNGUARDED_ATTRIBUTES,
 )
-from torchnnx._compile.errors import TORCH, USER, Refusal, author_of_frame
+from torchnnx._compile.authors import TORCH, USER, author_of_frame
+from torchnnx._compile.errors import Refusal
 from torchnnx._compile.record.memory import leaves
 from torchnnx._compile.record.tensors import is_ordinary, is_stand_in
 from torchnnx._compile.respelled import RESPELLED
@@ -36,10 +37,11 @@ _EXPORTS = {
     ),
     **dict.fromkeys(("apply_", "map_", "map2_"), "it calls Python for each element of a tensor"),
 }
-# These read the one-element tensors in their lists, and those their integer tensors.
+# Calls that read the one-element tensors in their lists.
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
+# Calls that read the values of their integer tensors.
 _FROM_INTEGERS = {"tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu", "_pad_packed_sequence"}
-_FILL_CONSTANTS = {"ctc_loss", "_pad_packed_sequence"}  # tensors of lengths
+_FILL_CONSTANTS = {"ctc_loss", "_pad_packed_sequence"}  # they write lengths with no op
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 _ACCESSORS = {"__get__", "__set__", "__delete__"}
 _FOLLOWED = {"grad", "grad_dtype", GRADIENT_HOOKS, ACCUMULATION_HOOKS}

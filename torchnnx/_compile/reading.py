@@ -6,19 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchnnx._compile.checks import check, expect
 from torchnnx._compile.extents import Size, is_symbolic, overlaps, size_of
-from torchnnx._compile.graph import (
-    Binding,
-    Graph,
-    Layout,
-    Node,
-    Value,
-    View,
-    ViewStep,
-    check,
-    expect,
-    values_in,
-)
+from torchnnx._compile.graph import Binding, Graph, Layout, Node, Value, View, ViewStep, values_in
 from torchnnx._compile.schemas import all_arguments, is_op, name_of, signature_of
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -39,8 +29,9 @@ def _is_strided(example: Any) -> bool:
 
 def _sample(arg: Any) -> Any:
     """A number of the argument's type."""
-    kind = arg.number if type(arg) is Value else int if is_symbolic(arg) else type(arg)
-    return kind(3) if kind in _NUMBERS and (type(arg) is Value or is_symbolic(arg)) else arg
+    if type(arg) is Value and arg.number:
+        return arg.number(3)
+    return 3 if is_symbolic(arg) else arg
 
 
 class _Reader:

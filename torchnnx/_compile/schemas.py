@@ -1,4 +1,4 @@
-"""What the passes need to know of an op in `torch.ops`."""
+"""What the compiler needs to know of an op in `torch.ops`."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,8 @@ import torch
 
 from torchnnx._base import internals_capture
 from torchnnx._core.op import Op
+
+ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
 class Signature(NamedTuple):

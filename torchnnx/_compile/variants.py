@@ -10,17 +10,11 @@ import torch
 from torch import Tensor
 
 from torchnnx._base import internals
+from torchnnx._compile.authors import user_line
 from torchnnx._compile.blame import blaming
 from torchnnx._compile.capture import Capture
-from torchnnx._compile.errors import (
-    Changed,
-    CompileError,
-    CompileWarning,
-    Failed,
-    Refusal,
-    user_line,
-)
-from torchnnx._compile.graph import Diverged
+from torchnnx._compile.checks import Diverged
+from torchnnx._compile.errors import Changed, CompileError, CompileWarning, Failed, Refusal
 from torchnnx._compile.inductor import start_dynamo
 from torchnnx._compile.inputs import Shapes
 from torchnnx._compile.record.memory import leaves
@@ -35,7 +29,7 @@ _MOST_CORRECTIONS = 12
 
 
 class _Here(threading.local):
-    is_running = False  # so a call is one within another, as that of a module's `forward` is
+    is_running = False  # a call within another, as of a module's `forward`, just runs
 
 
 class Owner(Opaque):
@@ -47,12 +41,13 @@ class Owner(Opaque):
         self.epoch = 0  # odd during a trial, when the state may hold stand-ins
         self.refusal = ""  # after which nothing more is captured
         self.arenas: list[Any] = []  # the idle ones, for any of the programs
-        self.replays = True  # the captures that there are
+        self.replays = True  # whether the captures so far may still be used
 
     def backward(self, heir: Callable[..., Any]) -> "Variants":
         return Variants(self, heir)
 
     def run(self, f: Any, args: Any, kwargs: Any, device: Any = None) -> Any:
+        """Takes a call's roots, of which the default device is only there to be guarded."""
         was_running, self.here.is_running = self.here.is_running, True
         try:
             with redirected(ACCELERATED[self.algorithm]):
@@ -90,7 +85,7 @@ class Variants(Opaque):
         self._has_effects = False  # two calls that add to one `.grad` must then take turns
         self._shapes: Shapes = {}
         self._fixed_by = ""  # why sizes cannot be variables
-        self._passed: set[Any] = set()  # what was taken for a first call's since the last replay
+        self._passed: set[Any] = set()  # the refusals that were let pass since the last replay
 
     def __call__(self, roots: tuple[Any, ...], given: Any = None, costs: Any = None) -> Any:
         """`roots` are the function, its `args` and `kwargs`, and the default device.

@@ -100,7 +100,7 @@ def _as_matrix(x: View) -> View:
     if len(x.sizes) == 2:
         return x
     (samples, channels, *pixels), rank = x.sizes, len(x.sizes)
-    require(x.matches(x.layout._replace(strides=dense_strides(x.sizes, (0, *range(2, rank), 1)))))
+    require(x.matches(x.layout.dense((0, *range(2, rank), 1))))
     return x.strided((product((samples, *pixels)), channels), (channels, 1))
 
 

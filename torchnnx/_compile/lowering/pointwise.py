@@ -83,7 +83,6 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha: a + a.scope.term(b) * alpha,
     "sub": lambda a, b, alpha: a - a.scope.term(b) * alpha,
     "rsub": lambda a, b, alpha: b - a * alpha,
-    "mul": operator.mul,
     "div": _divide,
     "floor_divide": _floor_divide,
     "remainder": _remainder,
@@ -174,13 +173,9 @@ def _common_type(*kinds: tuple[Any, ...]) -> torch.dtype:
 def _kind(arg: Any) -> tuple[Any, ...]:
     if type(arg) is View:
         return arg.dtype, min(len(arg.sizes), 1)
-    return (
-        arg.number
-        if type(arg) is Value
-        else type(arg)
-        if isinstance(arg, int | float | complex)
-        else int,
-    )
+    if type(arg) is Value:
+        return (arg.number,)
+    return (type(arg) if isinstance(arg, int | float | complex) else int,)
 
 
 def _comparing(function: Callable[..., Term]) -> Rule:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from torchnnx._compile.extents import extent, is_symbolic
 from torchnnx._compile.graph import Graph, Layout, Node, Value, View, map_views
-from torchnnx._compile.schemas import call, is_op, name_of, signature_of
+from torchnnx._compile.schemas import ALLOCATIONS, call, is_op, name_of, signature_of
 
 MOST_ELEMENTS = 1 << 15  # of a tensor that is kept. Torch's ops take no second thread up to here.
 
 # What an op fills its result with: a number, or the name of the argument that holds it.
 _FILLS: dict[str, Any] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
-    **dict.fromkeys(("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"), 0),
+    **dict.fromkeys(ALLOCATIONS, 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
     **dict.fromkeys(("full", "full_like", "new_full"), "fill_value"),
     "fill": "value",

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torchnnx._compile.extents import dense_strides, is_symbolic
+from torchnnx._compile.extents import is_symbolic
 from torchnnx._compile.graph import Graph, Node, Value, View, values_in
 from torchnnx._compile.schemas import declaration_of, is_op, signature_of
 
@@ -32,7 +32,7 @@ def _index_checks(node: Node) -> list[tuple[View, Any, bool]]:
 def _checking(index: View, limit: Any, wraps: bool) -> Node:
     """A gather that reads one element, whatever the index."""
     table = index.strided(index.sizes, (0,) * len(index.sizes))
-    result = Value(index.layout._replace(strides=dense_strides(index.sizes)))
+    result = Value(index.layout.dense())
     return Node("gather", (table, wraps, ((index, limit, 0),)), (result,))
 
 

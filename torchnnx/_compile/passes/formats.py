@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchnnx._compile.extents import dense_strides, is_symbolic
+from torchnnx._compile.extents import is_symbolic
 from torchnnx._compile.graph import Graph, Layout, Node, Value, View, map_views, values_in
 from torchnnx._compile.lowering import pointwise
 from torchnnx._compile.lowering.builder import is_native
@@ -47,7 +47,7 @@ def _is_image(x: View) -> bool:
 
 def _channels_last(x: View) -> Layout:
     order = (0, *range(2, len(x.sizes)), 1)
-    return x.layout._replace(strides=dense_strides(x.sizes, order))
+    return x.layout.dense(order)
 
 
 def _data(node: Node) -> int:
@@ -71,7 +71,7 @@ def _takes_either(node: Node) -> bool:
     name = _name(node)
     if not name or node.has_effect or not is_native(node) or not (_read(node) or _made(node)):
         return False
-    if not all(x.matches(x.layout._replace(strides=dense_strides(x.sizes))) for x in _made(node)):
+    if not all(x.matches(x.layout.dense()) for x in _made(node)):
         return False
     if name in _ANY_FORMAT or name in pointwise.RULES:
         return bool(_made(node)) or name == "channel_sum"

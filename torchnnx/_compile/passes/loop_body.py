@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torchnnx._compile.extents import Size, dense_strides, extent, product, size_of, typical
+from torchnnx._compile.extents import Size, extent, product, size_of, typical
 from torchnnx._compile.graph import Graph, Node, Value, View
 from torchnnx._compile.passes.fusion import kernel_of
 from torchnnx._compile.passes.order import order
@@ -127,7 +127,7 @@ class Body:
             sources[0] = self.copied(sources[0], len(sources[0].sizes) - 1)
         self.nodes.append(made := Node(node.op, args(sources, targets), own))
         if has_long_lines and node.op == "gather":
-            listed = Value(targets[0].layout._replace(strides=dense_strides(targets[0].sizes)))
+            listed = Value(targets[0].layout.dense())
             made.results = (listed,)
             self.nodes.append(kernel_of("copy", [listed.whole()], own[0]))
         for value, cut in results:
@@ -151,7 +151,7 @@ class Body:
     def copied(self, view: View, axis: int) -> View:
         """With this axis innermost."""
         axes = [*[each for each in range(len(view.sizes)) if each != axis], axis]
-        value = Value(view.layout._replace(strides=dense_strides(view.sizes, axes)))
+        value = Value(view.layout.dense(axes))
         self.nodes.append(kernel_of("copy", [view], value))
         return value.whole()
 

@@ -14,7 +14,7 @@ from torchnnx._compile.graph import Graph, Node, Replacements, Value, View
 LEAST_WIDTH = 64  # of a value that is worth it, in elements for each edge
 LEAST_BYTES = 1 << 19
 MOST_NODES = 24  # that are run again for one value
-MOST_DEPTH = 32  # of a product that is
+MOST_DEPTH = 32  # of a product that counts as cheap
 
 
 def _edge_count(node: Node) -> Size | None:

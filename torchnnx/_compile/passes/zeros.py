@@ -3,7 +3,8 @@
 from typing import Any
 
 from torchnnx._base.activation_table import ROWS
-from torchnnx._compile.graph import Graph, Node, Value, View, check
+from torchnnx._compile.checks import check
+from torchnnx._compile.graph import Graph, Node, Value, View
 from torchnnx._compile.schemas import declaration_of, declared_call, name_of
 from torchnnx._core.kinds import Bilinear
 from torchnnx._ops.activation.pointwise import Activation, SlopeOfResult

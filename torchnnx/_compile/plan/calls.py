@@ -1,17 +1,14 @@
-"""The kernel calls that a lowered node stands for, and the numbers that a plan is made from."""
+"""The kernel calls that a lowered node stands for."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from torchnnx._compile.extents import Size, extent, size_of, steps
-from torchnnx._compile.graph import Node, Value, View
+from torchnnx._compile.graph import Node, View
 from torchnnx._kernels.backend import cpu
 
 runner = cpu.runner
-
-ABSOLUTE = -1  # as in csrc/cpu/plan.h
 
 
 class Call(NamedTuple):
@@ -20,13 +17,6 @@ class Call(NamedTuple):
     bind: Callable[..., Any]
     options: tuple[Any, ...]
     operands: Sequence[View]
-
-
-class Section(NamedTuple):
-    """Calls with no Python between them, and those of their values that lie outside the arena."""
-
-    tensors: list[Value]
-    calls: list[Call]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -84,33 +74,3 @@ def calls_of(node: Node) -> list[Call]:
         return [*_filling(start, result), _indexing(transfer, table, listed, *indices)]
     assert node.op == "assemble"
     return [call for x, *place in node.args for call in _filling(x, View(result.base, *place))]
-
-
-def _bytes(value: Value) -> Size:
-    whole = value.whole()
-    return size_of(extent(whole.sizes, steps(whole.sizes, whole.strides)) * whole.dtype.itemsize)
-
-
-def numbered(
-    sections: Sequence[Section], kernel_of: Callable[[Call], int], constants: dict[Value, Any]
-) -> tuple[Any, Any]:
-    """The last two arguments of `make_plan`, which may still hold expressions."""
-    buffers: dict[Value, int] = {}
-
-    def buffer(value: Value) -> int:
-        return buffers.setdefault(value, len(buffers))
-
-    def numbers(call: Call) -> tuple[Size, ...]:
-        found = [kernel_of(call)]
-        for view in call.operands:
-            offset = size_of(view.offset * view.dtype.itemsize)
-            if view.base in constants:
-                found += ABSOLUTE, constants[view.base].data_ptr() + offset
-            else:
-                found += buffer(view.base), offset
-        return tuple(found)
-
-    listed = [
-        (tuple(map(buffer, tensors)), tuple(map(numbers, calls))) for tensors, calls in sections
-    ]
-    return tuple(map(_bytes, buffers)), tuple(listed)

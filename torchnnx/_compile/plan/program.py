@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnnx._compile.graph import Graph, Layout, Node, Value, View, check, values_in
+from torchnnx._compile.checks import check
+from torchnnx._compile.graph import Graph, Layout, Node, Value, View, values_in
 from torchnnx._compile.plan import recording
-from torchnnx._compile.plan.calls import Call, Section, calls_of, numbered, runner
+from torchnnx._compile.plan.calls import calls_of
+from torchnnx._compile.plan.planner import Section, planner_of
 from torchnnx._compile.plan.tiling import tiling
 from torchnnx._compile.schemas import is_op
-from torchnnx._compile.source import Function, Source, label_of, last_uses
+from torchnnx._compile.source import Function, label_of, last_uses
 
-MOST_PLANS = 64  # for each stage
 MOST_RECORDINGS = 1024
 
 
@@ -68,29 +69,6 @@ class _Part:
         return [value for node in self.nodes for value in (*node.reads(), *node.results)]
 
 
-def _planner(sections: list[Section], constants: dict[Value, Tensor]) -> tuple[Any, list[Any]]:
-    """A function that gives a stage's plan, and the symbols that it takes."""
-    source = Source()
-    kernels: dict[str, int] = {}
-    texts: list[str] = []
-    symbols: set[Any] = set()
-
-    def kernel_of(call: Call) -> int:
-        source.symbols = set()
-        text = source.name(call.bind) + source.text(call.options)
-        if text not in kernels:
-            kernels[text] = len(texts)
-            texts.append(text if source.symbols else source.name(call.bind(*call.options)))
-            symbols.update(source.symbols)
-        return kernels[text]
-
-    sizes, listed = map(source.text, numbered(sections, kernel_of, constants))
-    taken = sorted(symbols | source.symbols, key=str)
-    make = f"{source.name(runner.make_plan)}([{', '.join(texts)}], {sizes}, {listed})"
-    planner = source.evaluate(f"lambda {', '.join(map(str, taken))}: {make}")
-    return functools.lru_cache(MOST_PLANS)(planner), taken
-
-
 class Planned:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -102,7 +80,9 @@ class Planned:
             if part.section:
                 part.section.tensors.extend({x: 0 for x in part.values() if x in self.tensors})
                 sections.setdefault(part.stage, []).append(part.section)
-        self.planners = {stage: _planner(each, self.constants) for stage, each in sections.items()}
+        self.planners = {
+            stage: planner_of(each, self.constants) for stage, each in sections.items()
+        }
         self.calls_torch = any(is_op(part.nodes[0].op) for part in self.parts if not part.section)
 
     def _split(self) -> list[_Part]:
@@ -111,9 +91,10 @@ class Planned:
         for node in self.graph.nodes:
             if node.op == "constant":
                 continue
+            is_left_fill = node.op in ("full", "zero")  # of a dtype that the runner lacks
             if node.op == "tiles":
-                calls = [tiling(node, _planner)]
-            elif type(node.op) is str and node.op not in ("full", "zero"):  # these two are complex
+                calls = [tiling(node)]
+            elif type(node.op) is str and not is_left_fill:
                 calls = calls_of(node)
             elif recording.is_recorded(node):
                 calls = [recording.call_of(node, bind)]

@@ -20,8 +20,10 @@ from torchnnx._compile.lowering import pointwise
 from torchnnx._compile.lowering.builder import DTYPES, Builder, Unsupported, is_native, require
 from torchnnx._compile.modes import DispatchMode
 from torchnnx._compile.passes.fusion import fuse
-from torchnnx._compile.plan.calls import Call, Section, calls_of, copying, numbered, runner
+from torchnnx._compile.plan.calls import Call, calls_of, copying, runner
+from torchnnx._compile.plan.planner import Section, numbered
 from torchnnx._compile.schemas import (
+    ALLOCATIONS,
     all_arguments,
     declaration_of,
     declared_call,
@@ -29,8 +31,6 @@ from torchnnx._compile.schemas import (
     signature_of,
 )
 from torchnnx._kernels.backend import by_device, cpu
-
-_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
 def _layout(tensor: Tensor) -> Layout:
@@ -100,7 +100,7 @@ class _Recorder(DispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.keep_kernel_calls()
         name, kwargs = name_of(op), kwargs or {}
-        if name in _ALLOCATIONS:
+        if name in ALLOCATIONS:
             return self.track(op(*args, **kwargs))
         if signature_of(op).is_view or name == "resize_":
             before = args[0].untyped_storage().data_ptr()

@@ -1,18 +1,18 @@
 """The kernel call of a loop over tiles. Each of its bodies is a plan of its own."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torchnnx._compile.extents import product
 from torchnnx._compile.graph import Graph, Node
-from torchnnx._compile.plan.calls import Call, Section, calls_of, dtype_name, runner
+from torchnnx._compile.plan.calls import Call, calls_of, dtype_name, runner
+from torchnnx._compile.plan.planner import Section, planner_of
 
 MOST_SLABS = 64
 SLAB_SHARE = 64  # the slabs' own sums take at most this part of the bytes that the loop moves
 _BYTES_IN_A_CYCLE = 16
 
 
-def tiling(node: Node, planner: Callable[..., Any]) -> Call:
+def tiling(node: Node) -> Call:
     loop, *reads = node.args
     views = [*reads, *[value.whole() for value in node.results]]
     operands = [views[place] for place, _ in loop.operands]
@@ -28,7 +28,7 @@ def tiling(node: Node, planner: Callable[..., Any]) -> Call:
         if body is None:
             return None, ()
         calls = [call for each in body.nodes for call in calls_of(each)]
-        make, symbols = planner([Section(body.inputs, calls)], {})
+        make, symbols = planner_of([Section(body.inputs, calls)], {})
         return make, tuple([loop.rows % loop.count if x == loop.rest else x for x in symbols])
 
     (whole, whole_sizes), (last, last_sizes) = planned(loop.whole), planned(loop.last)

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from torchnnx._compile.record.memory import Memory
 
-MAKERS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _MARK = 1  # in each byte
 
 

@@ -14,6 +14,7 @@ from torchnnx._compile.record.memory import leaves, mapped
 
 # Their draws do not depend on the values of their first argument.
 _ONLY_LIKE = ("_like", "_functional", "uniform", "exponential", "random", "cauchy", "geometric")
+_SETS_STATE = "it sets the state of one of torch's generators"
 
 
 class Draw(NamedTuple):
@@ -59,7 +60,7 @@ class Draws:
         if name in ("manual_seed", "seed", "set_offset", "initial_seed", "clone_state"):
             raise Refusal("it seeds one of torch's generators, or reads its seed")
         if name == "set_state" and not self._may_rewind:
-            raise Refusal("it sets the state of one of torch's generators")
+            raise Refusal(_SETS_STATE)
 
     def draw(
         self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any], copy: Callable[[Any], Any]
@@ -89,13 +90,13 @@ class Draws:
         earlier = self.kept.get(before)
         is_repeat = earlier is not None and earlier.call == call
         if earlier is None or not (is_repeat and (_ignores_values(op, tensors) or _recomputes())):
-            raise Refusal("it sets the state of one of torch's generators")
+            raise Refusal(_SETS_STATE)
         return mapped(copy, earlier.results)
 
     def check_end(self) -> None:
         for address, (generator, _) in self._first.items():
             if _state(generator) != self._latest[address]:
-                raise Refusal("it sets the state of one of torch's generators")
+                raise Refusal(_SETS_STATE)
 
     def undo(self) -> None:
         for generator, state in self._first.values():

@@ -19,13 +19,13 @@ from torchnnx._compile.record.memory import (
     Memory,
     Value,
     View,
-    Writer,
     leaves,
     mapped,
     new_value,
 )
 from torchnnx._compile.record.special import handler_of
 from torchnnx._compile.record.tensors import Table, carried, is_ordinary, is_stand_in, storage_of
+from torchnnx._compile.record.writer import Writer
 
 if TYPE_CHECKING:
     from torchnnx._compile.record.sizes import Sizes
@@ -39,7 +39,7 @@ class Recorder(DispatchMode):
 
     adopt: Callable[[Tensor], None]  # is given each tensor that comes from nowhere
     constant: Callable[[Tensor], str]  # names a tensor that every replay takes
-    inherit: Callable[[Tensor], Tensor] | None = None  # sees each of a backward pass's first
+    inherit: Callable[[Tensor], Tensor] | None = None  # swaps a template's tensor for the replay's
 
     def __init__(self, draws: Draws, may_vary: bool, earlier: "Sizes | None") -> None:
         super().__init__()

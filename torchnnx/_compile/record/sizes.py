@@ -23,13 +23,13 @@ from torchnnx._compile.record.memory import (
     SYMBOLIC,
     Layout,
     Value,
-    Writer,
     dense_strides,
     expression_of,
     leaves,
     mapped,
     order_of,
 )
+from torchnnx._compile.record.writer import Writer
 
 aten = torch.ops.aten
 _FAKE_LOG = logging.getLogger(internals_capture.FakeTensorMode.__module__)  # it logs each failure

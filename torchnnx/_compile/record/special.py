@@ -10,8 +10,10 @@ from torch import Tensor
 from torchnnx._base import internals_capture
 from torchnnx._base.internals_capture import schema_of
 from torchnnx._compile.errors import Refusal
-from torchnnx._compile.record import blanks, writes
-from torchnnx._compile.record.memory import Layout, extent, leaves, mapped, new_value
+from torchnnx._compile.extents import extent
+from torchnnx._compile.record import writes
+from torchnnx._compile.record.memory import Layout, leaves, mapped, new_value
+from torchnnx._compile.schemas import ALLOCATIONS
 from torchnnx._ops.normalization.running import blend_by_parts
 
 if TYPE_CHECKING:
@@ -170,7 +172,7 @@ def _strided(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:
 
 def _end(tensor: Tensor) -> Any:
     """In bytes from the start of its storage."""
-    count = tensor.storage_offset() + extent(tensor.shape, tensor.stride())
+    count = tensor.storage_offset() + extent(tuple(tensor.shape), tensor.stride())
     return count * tensor.itemsize if tensor.numel() else 0
 
 
@@ -186,7 +188,7 @@ def _batch_norm(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:
 _BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(_QUESTIONS, _question),
     **dict.fromkeys(_SIZED_BY_VALUES, _sized_by_values),
-    **dict.fromkeys(blanks.MAKERS, _blank),
+    **dict.fromkeys(ALLOCATIONS, _blank),
     **dict.fromkeys(("detach", "alias"), _alias),
     **dict.fromkeys(("equal", "allclose"), _equal),
     **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), _batch_norm),

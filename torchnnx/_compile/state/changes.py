@@ -37,9 +37,10 @@ def set_attribute(holder: Any, name: str, value: Any) -> None:
 def set_contents(holder: Any, _: None, items: Any) -> None:
     """Of a list or a deque, or of a dict from its pairs."""
     holder.clear()
-    (holder.update if isinstance(holder, dict) else holder.extend)(
-        dict(items) if isinstance(holder, dict) else items
-    )
+    if isinstance(holder, dict):
+        holder.update(dict(items))
+    else:
+        holder.extend(items)
 
 
 def get_item(holder: Any, key: Any) -> Any:

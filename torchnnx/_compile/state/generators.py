@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from torchnnx._compile.errors import USER, Refusal
+from torchnnx._compile.authors import USER
+from torchnnx._compile.errors import Refusal
 from torchnnx._compile.state.changes import Whole
 from torchnnx._compile.state.guards import TYPE, Access
 

@@ -61,7 +61,7 @@ class Guards:
         return len(self.rows) - 1
 
     def compiled(
-        self, kept: Sequence[int], written: Sequence[int] = (), read: Sequence[int] = ()
+        self, kept: Sequence[int], written: Sequence[int], read: Sequence[int]
     ) -> Callable[[tuple[Any, ...]], Any]:
         """A function of the roots. It gives the `kept` values as a list, or a failure's number.
 

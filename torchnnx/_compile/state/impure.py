@@ -4,7 +4,7 @@ import functools
 import types
 from typing import Any
 
-from torchnnx._compile.errors import TORCH, USER, author_of
+from torchnnx._compile.authors import TORCH, USER, author_of
 from torchnnx._compile.state.objects import is_pythons
 
 _BY_MODULE = {

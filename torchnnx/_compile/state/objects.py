@@ -17,7 +17,8 @@ import torch
 
 from torchnnx._base import internals_capture
 from torchnnx._base.internals_capture import address_of
-from torchnnx._compile.errors import STANDARD, USER, Refusal, author_of
+from torchnnx._compile.authors import STANDARD, USER, author_of
+from torchnnx._compile.errors import Refusal
 from torchnnx._compile.state import changes, generators
 from torchnnx._compile.state.guards import (
     ANY,

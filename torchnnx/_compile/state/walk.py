@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnnx._compile.errors import STANDARD, TORCH, USER, Refusal, author_of, module_of
+from torchnnx._compile.authors import STANDARD, TORCH, USER, author_of, module_of
+from torchnnx._compile.errors import Refusal
 from torchnnx._compile.state import changes, guards
 from torchnnx._compile.state.changes import Items, Keys, Slot, Whole
 from torchnnx._compile.state.guards import ATTRIBUTE, CONSTANT, IS, ITEM, Access, Row

@@ -19,15 +19,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from torchnnx._base import internals_capture
-from torchnnx._compile.errors import (
-    STANDARD,
-    TORCH,
-    USER,
-    Refusal,
-    author_of,
-    author_of_frame,
-    module_of,
-)
+from torchnnx._compile.authors import STANDARD, TORCH, USER, author_of, author_of_frame, module_of
+from torchnnx._compile.errors import Refusal
 from torchnnx._compile.state import shadows
 from torchnnx._compile.state.changes import items_of
 from torchnnx._compile.state.code import names_in, nested_in
@@ -37,11 +30,13 @@ from torchnnx._compile.state.settings import Settings, may_be_question
 from torchnnx._compile.state.walk import State
 from torchnnx._kernels.backend import cpu
 
-# Modules whose calls are skipped whole; whose code reads no state; whose globals are state too;
-# and whose `getattr` may reach the user's objects.
+# Modules whose calls are skipped whole.
 _SKIPPED = {"importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings"}
+# Those whose code reads no state.
 _STATELESS = ("torchnnx._compile", "sympy", "mpmath", "torch.fx.experimental", "torch.utils._sympy")
+# Those whose globals are state too.
 _WITH_GLOBALS = ("torch.nn.modules.", "torch.nn.utils.", "torch.nn.functional", "torch.backends.")
+# Those whose `getattr` may reach the user's objects.
 _WITH_SHADOWS = ("torch.nn.", "torch.optim.", "torch.distributions")
 _REFUSED = {
     "torch.nn.parallel.distributed": "it calls DistributedDataParallel, which belongs outside",
@@ -51,7 +46,7 @@ _REFUSED = {
 _WITH_SETTINGS = re.compile(r"torch(\.backends.*|\.nn\.attention|\.utils\.deterministic)?")
 _FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")  # as in "{0.scale}"
 
-# Less any that a program has put there.
+# Python's own builtins. A value that a program has put among them is state.
 _BUILTINS = {name for name, value in vars(builtins).items() if hasattr(value, "__qualname__")}
 _ADDRESSES = {"data_ptr", "const_data_ptr", "untyped_storage", "storage_offset"}
 _KERNELS = set(vars(cpu)) - {"signature", "isa", "caches", "has_matrix_units", "threading"}
