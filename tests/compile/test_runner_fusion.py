@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.graphs import assert_replays, parts, program_of
+from support.graphs import assert_replays, kinds, parts, program_of
 from support.helpers import FLOATS, random
 
 from torchnnx._ops.jet.plan import plan_of
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 def kernels(function, *args, **tolerances):
     program = program_of(function, *args)
     assert_replays(function, *args, program=program, **tolerances)
-    return [name.partition("(")[0] for name in parts(program, args)]
+    return kinds(program, args)
 
 
 def rotary(x, cos, sin):

@@ -6,17 +6,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.graphs import assert_replays, program_of
-from support.helpers import FLOATS, LAYOUTS, assert_same_bits, laid_out, random, threads
+from support.graphs import EXACT, assert_replays, program_of, whole
+from support.helpers import FLOATS, LAYOUTS, assert_same_bits, random, threads
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
-
-EXACT = {"rtol": 0, "atol": 0}
-
-
-def whole(*shape, dtype=torch.float64, layout="contiguous"):
-    """Small whole numbers, whose sums are exact in any order."""
-    return laid_out(torch.randint(-2, 3, shape).to(dtype), layout)
 
 
 def exactly(function, *args):

@@ -1,22 +1,19 @@
 """The product's kernel in each of its forms, and the passes on products."""
 
+import functools
 import itertools
 
 import pytest
 import torch
-from support.graphs import assert_replays, parts, program_of
+from support import graphs
+from support.graphs import EXACT, assert_replays, parts, program_of
 from support.helpers import assert_same_bits, threads
 
 import torchnnx
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
-EXACT = {"rtol": 0, "atol": 0}
-
-
-def whole(*shape, dtype=torch.float32):
-    """Their sums are exact in any order."""
-    return torch.randint(-2, 3, shape).to(dtype)
+whole = functools.partial(graphs.whole, dtype=torch.float32)
 
 
 def nodes(program, op):

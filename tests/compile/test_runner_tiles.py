@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support.graphs import assert_replays, parts, program_of
+from support.graphs import assert_replays, kinds, parts, program_of, whole
 from support.helpers import FLOATS, assert_same_bits, random, threads
 
 import torchnnx
@@ -18,15 +18,6 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 def small_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "TILE_BYTES", 2048)
     monkeypatch.setattr(tiles, "LEAST_LONG_ROWS", 8)
-
-
-def kinds(program, args):
-    return [name.partition("(")[0] for name in parts(program, args)]
-
-
-def whole(*shape, dtype=torch.float64):
-    """Small whole numbers, whose sums are exact in any order."""
-    return torch.randint(-2, 3, shape).to(dtype)
 
 
 def messages(s, v, weights, direction, source, target):

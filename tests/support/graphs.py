@@ -3,7 +3,15 @@
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from support.helpers import laid_out
 from torchnnx._compile.backends import build
+
+EXACT = {"rtol": 0, "atol": 0}
+
+
+def whole(*shape, dtype=torch.float64, layout="contiguous"):
+    """Small whole numbers, whose sums are exact in any order."""
+    return laid_out(torch.randint(-2, 3, shape).to(dtype), layout)
 
 
 def listed(results):
@@ -21,6 +29,10 @@ def program_of(function, *args, sizes_vary=False, backend="native"):
 
 def parts(program, args):
     return [name for name, _, _ in program.costs(list(args))]
+
+
+def kinds(program, args):
+    return [name.partition("(")[0] for name in parts(program, args)]
 
 
 def calls_to_torch(program, args):
