@@ -71,6 +71,7 @@ def store_accelerated(folder):
     model = torch.nn.ModuleDict({name: network for name, (network, _) in networks.items()})
     torchnnx.accelerate(model.double().eval())
     torchnnx.accelerate(model["image"], algorithm="direct")
+    torchnnx.compile(model["compiled"], strict=True)
     shapes = {name: shape for name, (_, shape) in networks.items()}
     # A shallow copy with weights of its own, as meta-learning libraries make.
     twin, shapes["twin"] = copy.copy(model["linear"]), shapes["linear"]

@@ -24,6 +24,17 @@ ACTIVATIONS = (
 )
 
 
+class Entropy(nn.Module):
+    """A loss as a layer of one input."""
+
+    def __init__(self):
+        super().__init__()
+        self.loss = nn.CrossEntropyLoss(reduction="none", label_smoothing=0.25)
+
+    def forward(self, x):
+        return self.loss(x, x.cos().square())
+
+
 def layers():
     """Stock modules where there are any, each with the shape of its input."""
     ours = torchnnx.nn
@@ -54,6 +65,7 @@ def layers():
         "Softmax": (nn.Softmax(1), LINE),
         "Softmax2d": (nn.Softmax2d(), IMAGE),
         "LogSoftmax": (nn.LogSoftmax(1), ROWS),
+        "CrossEntropyLoss": (Entropy(), ROWS),
         "Upsample": (nn.Upsample(scale_factor=1.5, mode="bicubic"), IMAGE),
         "UpsamplingNearest2d": (nn.UpsamplingNearest2d(scale_factor=2), IMAGE),
         "UpsamplingBilinear2d": (nn.UpsamplingBilinear2d((5, 2)), IMAGE),
@@ -100,6 +112,7 @@ def networks():
         "encoder": (nn.TransformerEncoderLayer(4, 2, 8, activation="gelu"), (3, 2, 4)),
         "functions": (Functions(), IMAGE),
         "linear": (nn.Linear(3, 2), ROWS),
+        "compiled": (nn.Sequential(nn.Linear(3, 2), nn.Tanh()), ROWS),
     }
 
 
@@ -155,7 +168,7 @@ def find(path):
 
 def parameters(function):
     """The name, kind and default of each parameter; None for what has no signature."""
-    if not callable(function) or (inspect.isclass(function) and issubclass(function, Warning)):
+    if not callable(function) or (inspect.isclass(function) and issubclass(function, Exception)):
         return None
     return [
         [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
