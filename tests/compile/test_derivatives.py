@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.compiled import compare, eager, grads, mlp, rand, replays
+from support.compiled import compare, eager, grads, rand, replays
+from support.helpers import mlp
 from torch import func, nn
 from torch.autograd import forward_ad, functional, grad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint

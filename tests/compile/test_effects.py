@@ -5,7 +5,8 @@ import dataclasses
 
 import pytest
 import torch
-from support.compiled import compare, grads, mlp, rand, replays
+from support.compiled import compare, grads, rand, replays
+from support.helpers import mlp
 from torch import nn
 from torch.autograd import grad
 from torch.nn import functional

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.compiled import captures, grads, mlp, rand, replays
-from support.helpers import threads
+from support.compiled import captures, grads, rand, replays
+from support.helpers import mlp, threads
 from torch import nn
 from torch.autograd import grad
 from torch.overrides import TorchFunctionMode

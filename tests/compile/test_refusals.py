@@ -11,7 +11,8 @@ import time
 import numpy as np
 import pytest
 import torch
-from support.compiled import compare, grads, mlp, rand, replays
+from support.compiled import compare, grads, rand, replays
+from support.helpers import mlp
 
 import torchnnx
 

@@ -16,7 +16,8 @@ import types
 import numpy as np
 import pytest
 import torch
-from support.compiled import compare, mlp, rand, replays
+from support.compiled import compare, rand, replays
+from support.helpers import mlp
 from torch import nn
 from torch.nn import functional
 

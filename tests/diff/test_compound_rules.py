@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.compiled import compare
-from support.helpers import random
-from support.laplacian_reference import check_laplacian, mlp, nested_laplacian, with_gradients
+from support.helpers import mlp, random
+from support.laplacian_reference import check_laplacian, nested_laplacian, with_gradients
 from support.taylor_paths import forbid_testing_the_rows, use_reverse_passes
 from support.taylor_reference import check_partials
 from torch import func, linalg

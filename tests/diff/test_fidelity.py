@@ -9,8 +9,8 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import RecordedOps, random
-from support.laplacian_reference import check_laplacian, mlp, nested_laplacian, slope
+from support.helpers import RecordedOps, mlp, random
+from support.laplacian_reference import check_laplacian, nested_laplacian, slope
 from torch import func, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode

@@ -4,8 +4,7 @@ import copy
 
 import pytest
 import torch
-from support.helpers import check_derivatives, random
-from support.laplacian_reference import mlp
+from support.helpers import check_derivatives, mlp, random
 from torch import func, nn
 from torch.autograd.function import once_differentiable
 

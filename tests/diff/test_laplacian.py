@@ -4,8 +4,8 @@ import gc
 
 import pytest
 import torch
-from support.helpers import RecordedOps, assert_same_bits, check_derivatives, random, threads
-from support.laplacian_reference import check_laplacian, mlp, nested_laplacian, with_gradients
+from support.helpers import RecordedOps, assert_same_bits, check_derivatives, mlp, random, threads
+from support.laplacian_reference import check_laplacian, nested_laplacian, with_gradients
 from torch import func, nn
 from torch.utils.checkpoint import checkpoint
 

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import needs_torchscript, random
-from support.laplacian_reference import check_laplacian, mlp, nested_laplacian
+from support.helpers import mlp, needs_torchscript, random
+from support.laplacian_reference import check_laplacian, nested_laplacian
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -5,8 +5,8 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import random
-from support.laplacian_reference import check_laplacian, mlp, nested_laplacian
+from support.helpers import mlp, random
+from support.laplacian_reference import check_laplacian, nested_laplacian
 from support.taylor_paths import (
     forbid_testing_the_rows,
     use_dense_jets,

@@ -5,8 +5,8 @@ import math
 
 import pytest
 import torch
-from support.helpers import random
-from support.laplacian_reference import check_laplacian, mlp
+from support.helpers import mlp, random
+from support.laplacian_reference import check_laplacian
 from torch.testing import assert_close
 
 import torchnnx as nx

@@ -3,8 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import RecordedOps, random
-from support.laplacian_reference import mlp
+from support.helpers import RecordedOps, mlp, random
 from support.taylor_paths import (
     hooked,
     use_reverse_passes,

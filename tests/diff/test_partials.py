@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import RecordedOps, assert_same_bits, check_derivatives, random, threads
-from support.laplacian_reference import mlp, nested_laplacian, with_gradients
+from support.helpers import RecordedOps, assert_same_bits, check_derivatives, mlp, random, threads
+from support.laplacian_reference import nested_laplacian, with_gradients
 from support.taylor_reference import check_partials, nested_partials
 from torch import func, nn
 from torch.profiler import profile

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.compiled import compare
-from support.helpers import RecordedOps, random
-from support.laplacian_reference import check_laplacian, mlp, nested_laplacian, with_gradients
+from support.helpers import RecordedOps, mlp, random
+from support.laplacian_reference import check_laplacian, nested_laplacian, with_gradients
 from support.taylor_reference import check_partials
 from torch import func
 from torch.testing import assert_close

@@ -5,8 +5,7 @@ import collections
 import pytest
 import torch
 from support.compiled import compare
-from support.helpers import random
-from support.laplacian_reference import mlp
+from support.helpers import mlp, random
 from support.taylor_paths import (
     hooked,
 )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import itertools
 import warnings
 
 import torch
@@ -99,13 +98,6 @@ def replays(count=None):
 
 def rand(*shape, **options):
     return torch.randn(shape, dtype=torch.float64, **options)
-
-
-def mlp(*widths, activation=torch.nn.Tanh):
-    layers = []
-    for pair in itertools.pairwise(widths):
-        layers += [torch.nn.Linear(*pair), activation()]
-    return torch.nn.Sequential(*layers[:-1]).double()
 
 
 def grads(module):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,6 +38,13 @@ def laid_out(tensor, layout):
 def random(*shape, dtype=torch.float64, layout="contiguous", requires_grad=False):
     values = torch.randn(shape, dtype=torch.float64).to(dtype)
     return laid_out(values, layout).requires_grad_(requires_grad)
+
+
+def mlp(*widths, activation=torch.nn.Tanh, dtype=torch.float64):
+    layers = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [torch.nn.Linear(inputs, outputs, dtype=dtype), activation()]
+    return torch.nn.Sequential(*layers[:-1])
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """The Laplacian by nested autograd, and the comparison that the tests of `laplacian` share."""
 
-import itertools
 import warnings
 
 import torch
@@ -48,10 +47,3 @@ def check_laplacian(f, x, parameters=(), *, dims=None, reference=None):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
     fallbacks = [w.message for w in caught if w.category is torchnnx.LaplacianFallbackWarning]
     return [op for fallback in fallbacks for op in fallback.ops]
-
-
-def mlp(*widths, activation=torch.nn.Tanh, dtype=torch.float64):
-    layers = []
-    for inputs, outputs in itertools.pairwise(widths):
-        layers += [torch.nn.Linear(inputs, outputs, dtype=dtype), activation()]
-    return torch.nn.Sequential(*layers[:-1])

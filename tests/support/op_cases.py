@@ -302,7 +302,7 @@ def add_formula(name, call, *shapes):
 
 
 def by_running_statistics(f, x, weight, bias):
-    mean = torch.arange(4, dtype=x.dtype, device=x.device) / 4
+    mean = torch.arange(x.shape[1], dtype=weight.dtype, device=x.device) / 4
     return f(x, mean, mean + 1, weight, bias)
 
 

@@ -20,6 +20,7 @@ from support.op_cases import (
     SHARED_HEADS,
     VOLUME,
     Case,
+    by_running_statistics,
     of_classes,
     on_a_copy,
 )
@@ -120,11 +121,6 @@ add(
     lambda x, w, b: torch.convolution(x, w, b, [1, 2], [1, 0], [1, 1], False, [0, 0], 1),
     *(IMAGE, (3, 4, 2, 2), (3,)),
 )
-
-
-def by_running_statistics(f, x, weight, bias):
-    mean = torch.arange(x.shape[1], dtype=weight.dtype, device=x.device) / 4
-    return f(x, mean, mean + 1, weight, bias)
 
 
 for shape in (LINE, IMAGE, BLOCK):
