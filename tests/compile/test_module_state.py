@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.compiled import compare, mlp, rand, replays
+from support.compiled import compare, rand, replays
+from support.helpers import mlp
 from torch import nn
 from torch.nn import functional
 
