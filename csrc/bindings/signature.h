@@ -37,8 +37,9 @@ class Signature {
     if (PyUnicode_CheckExact(object))
       return PyUnicode_IS_ASCII(object) && add_word('s') &&
              add_counted(PyUnicode_DATA(object), PyUnicode_GET_LENGTH(object));
-    if (!PyTuple_CheckExact(object) && !PyList_CheckExact(object)) return false;
-    if (!add_word(PyTuple_CheckExact(object) ? '(' : '[')) return false;
+    const bool is_shape = Py_TYPE(object) == torch.size_type;
+    if (!is_shape && !PyTuple_CheckExact(object) && !PyList_CheckExact(object)) return false;
+    if (!add_word(is_shape ? 'S' : PyTuple_CheckExact(object) ? '(' : '[')) return false;
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i)
       if (!add_option(PySequence_Fast_GET_ITEM(object, i))) return false;
     return add_word(')');

@@ -37,7 +37,7 @@ struct Exchange {
 
 // Looked up once, when the module is imported, and never released.
 struct Torch {
-  PyTypeObject *tensor_type, *parameter_type;
+  PyTypeObject *tensor_type, *parameter_type, *size_type;
   py::handle get_num_threads;
   const dlpack::Exchange* exchange;
 };
@@ -56,6 +56,8 @@ inline void connect_to_torch() {
   torch.tensor_type = reinterpret_cast<PyTypeObject*>(tensor_type.release().ptr());
   torch.parameter_type = reinterpret_cast<PyTypeObject*>(
       py::object(module.attr("nn").attr("Parameter")).release().ptr());
+  torch.size_type =
+      reinterpret_cast<PyTypeObject*>(py::object(module.attr("Size")).release().ptr());
   torch.get_num_threads = py::object(module.attr("get_num_threads")).release();
 }
 

@@ -19,6 +19,15 @@ struct Lanes<V, std::enable_if_t<!std::is_floating_point_v<V>>> {
 
   static TORCHNNX_INLINE V multiply_add(V a, V b, V c) { return TORCHNNX_ISA::fma(a, b, c); }
 
+  // Against a constant, GCC would compare and then blend.
+  static TORCHNNX_INLINE V at_least(V x, V low) {
+#ifdef __AVX2__
+    if constexpr (std::is_same_v<V, TORCHNNX_ISA::Vec<float, 8>>) return _mm256_max_ps(low, x);
+    if constexpr (std::is_same_v<V, TORCHNNX_ISA::Vec<double, 4>>) return _mm256_max_pd(low, x);
+#endif
+    return low > x ? low : x;
+  }
+
   template <class Function>
   static TORCHNNX_INLINE V by_lane(V x, Function function) {
     TORCHNNX_UNROLL

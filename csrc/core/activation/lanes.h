@@ -32,6 +32,7 @@ struct Lanes {
     else
       return ::fma(a, b, c);
   }
+  static TORCHNNX_INLINE V at_least(V x, V low) { return low > x ? low : x; }
   template <class Function>
   static TORCHNNX_INLINE V by_lane(V x, Function function) {
     return function(x);
@@ -88,7 +89,7 @@ TORCHNNX_INLINE V magnitude(V x) {
 // Both keep a NaN in x.
 template <class V>
 TORCHNNX_INLINE V at_least(V x, V low) {
-  return low > x ? low : x;
+  return Lanes<V>::at_least(x, low);
 }
 template <class V>
 TORCHNNX_INLINE V at_most(V x, V high) {
