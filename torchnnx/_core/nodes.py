@@ -99,9 +99,9 @@ def function_of(
             with internals.without_autocast():  # the forward pass has already chosen the dtype
                 return apply(ctx, *cotangents)
         op, flags = restore(ctx, _saved_tensors(ctx)), ctx.needs_input_grad
-        takes_all = declared.has_many_leaves and not flags[0] and not is_grad_enabled()
-        wanted = wanted_of(flags if takes_all or flags.count(True) < 2 else pruning.needed(ctx))
-        return op.backward(wanted, *cotangents) + padding
+        if flags.count(True) > 1 and (is_grad_enabled() or not op.spares_asking(flags, present)):
+            flags = pruning.needed(ctx)
+        return op.backward(wanted_of(flags), *cotangents) + padding
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         # With forward mode off, an outer jvp would take this tangent for a constant.

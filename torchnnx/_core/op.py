@@ -29,7 +29,6 @@ class Op(Generic[Result]):
     is_linear: ClassVar[bool] = False  # in its first tensor, which then need not be saved
     unsaved: ClassVar[Sequence[str]] = ()  # the tensors that no derivative rule reads
     has_factors: ClassVar[bool] = False  # only the other's gradient reads each of the first two
-    has_many_leaves: ClassVar[bool] = False  # after the first tensor, too many to ask about
     keeps: ClassVar[bool] = False  # the rules read the last result, as `kept`
     has_residual: ClassVar[bool] = False  # that is a second result, for the rules alone
     reads_shape: ClassVar[bool] = False  # they read the first tensor's shape, as `first_shape`
@@ -84,6 +83,10 @@ class Op(Generic[Result]):
         `backward` then finds it as `edge`, as `jvp` always does. Unless the node's
         `edge_is_intact`, it may have been changed since, and only its place in the graph counts.
         """
+        return False
+
+    def spares_asking(self, flags: Sequence[bool], cotangent: Tensor) -> bool:
+        """Whether a last pass does better to find all these gradients than to ask which count."""
         return False
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:

@@ -177,6 +177,7 @@ constexpr int64_t kPackedInputs = 16, kPanelDepth = 256;
 namespace jet {
 inline int64_t panel_bytes() { return cpu::caches().first * 3 / 4; }  // of a chunk
 constexpr int64_t kElementsAhead = 1024;
+inline int64_t fetched_bytes() { return cpu::caches().last / 6; }  // the least of a fetched tensor
 
 // Order, of a stack's weight gradients: its chunks, the panels in a chunk, and its slabs.
 constexpr int64_t kChunkBytes = 80 * KiB, kMostChunkColumns = 512, kPanelTerms = 96;
@@ -192,6 +193,7 @@ constexpr int64_t kFewColumns = 64, kFoldedRows = 16;
 constexpr int64_t kPartElements = 65536, kLeastPartRows = 256;
 constexpr int64_t kMostSlabs = 64, kLeastSlabRows = 4;
 constexpr int64_t kElementsAhead = 1024;
+inline int64_t fetched_bytes() { return cpu::caches().last / 6; }  // the least of a fetched tensor
 constexpr double kCyclesPerElement = 1;
 }  // namespace normalization
 

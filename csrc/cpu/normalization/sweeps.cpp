@@ -1,5 +1,6 @@
 #include "cpu/normalization/sweeps.h"
 
+#include "cpu/scratch.h"
 #include "cpu/streaming.h"
 
 #define TORCHNNX_INLINED __attribute__((always_inline))
@@ -73,8 +74,51 @@ TORCHNNX_INLINE Lane<V> merge_lanes(int i, V sums) {
         i, Pass::merge(i, sums, shuffle<Partner<Distance>>(sums, sums)));
 }
 
+// A norm's pullback takes its projections as if the weight were 1. Those sums are the gradients of
+// the bias and the weight, and are weighted afterwards. That leaves its last pass only x's
+// gradient.
+struct Unweighted : passes::Projections<passes::kNorm, NormMode::pullback> {};
+struct OnlyGradient : passes::Apply<passes::kNorm, NormMode::pullback> {
+  template <class V, class A>
+  static TORCHNNX_INLINE void step(Values<V, kSums>&, const Group<V>& group, Element<V>& e,
+                                   const passes::Constants<A>&) {
+    // Apply's formula, with the gain and the lift moved to the terms that a whole group shares.
+    const V* const mean = &group[passes::kProjection];
+    const V level = fma(mean[1], group[kLift], mean[0]), tilt = -mean[1] * group[kGain];
+    const V scaled = fma(e.x, group[kScale], group[kShift]);
+    e.gradient = group[kScale] * group[kGain] * fma(tilt, scaled, e.cotangent * e.weight - level);
+  }
+};
+
 template <class Pass>
-constexpr bool kSumsParameters = Pass::kIsLast && Pass::kReadsParameters && Pass::kWritesGradient;
+constexpr bool kIsUnweighted = std::is_same_v<Pass, Unweighted>;
+template <class Pass>
+constexpr bool kSumsParameters =
+    kIsUnweighted<Pass> ||
+    (Pass::kReadsParameters && Pass::kWritesGradient && !std::is_same_v<Pass, OnlyGradient>);
+
+template <class Pass>
+constexpr int parameter_of(int sum) {
+  return kIsUnweighted<Pass> ? 1 - sum : sum;
+}
+
+// Adds a pass's sums to the parameters' own, which start at `first`.
+template <class Pass, class A, class V, class Access>
+TORCHNNX_INLINE void add_to_parameters(Rows<A> totals, int64_t first,
+                                       const Values<V, Pass::kSums>& sums, Access access) {
+  if constexpr (kSumsParameters<Pass>)
+    if (totals.data)
+      each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
+        A* const total = totals[parameter_of<Pass>(i)] + first;
+        access.write(total, access.read(total) + sums[i]);
+      });
+}
+
+// Sum `i` of a group, with that of some more elements which share a weight.
+template <class Pass, class V>
+TORCHNNX_INLINE V joined(int i, V total, V sum, V weight) {
+  return kIsUnweighted<Pass> ? fma(weight, sum, total) : Pass::merge(i, total, sum);
+}
 
 template <class V, class Read>
 TORCHNNX_INLINE Element<V> with_parameters(Read read) {
@@ -86,17 +130,19 @@ TORCHNNX_INLINE Element<V> with_parameters(Read read) {
   return element;
 }
 
+template <class Pass, class A>
+TORCHNNX_INLINE void fetch_along_with(const A* x, const Ahead& ahead) {
+  constexpr int kOperandsRead = 1 + passes::kPulls<Pass::kMode> + passes::kPushes<Pass::kMode>;
+  each<kOperandsRead>([&](int i) TORCHNNX_INLINED { prefetch(x, ahead[i]); });
+}
+
 // One vector of elements, each operand's at `address(operand)`. The unused loads compile to
 // nothing.
 template <class Pass, class V, class A, class Address, class Access>
 TORCHNNX_INLINE void take_step(Values<V, Pass::kSums>& sums, const Group<V>& group,
                                Element<V> element, const passes::Constants<A>& constants,
-                               Address address, Access access, const Ahead& ahead) {
-  constexpr bool kPulls = passes::kPulls<Pass::kMode>, kPushes = passes::kPushes<Pass::kMode>;
-  constexpr bool kIsUsed[] = {true, kPulls, kPushes, kPushes || !kPulls, kPulls};
-  each<kExponential>([&](int i) TORCHNNX_INLINED {
-    if (kIsUsed[i]) prefetch(address(kX), ahead[i]);
-  });
+                               Address address, Access access) {
+  if constexpr (kIsUnweighted<Pass>) element.weight = splat<V>(1);
   element.x = access.read(address(kX));
   element.cotangent = access.read(address(kCotangent));
   element.direction = access.read(address(kDirection));
@@ -108,6 +154,12 @@ TORCHNNX_INLINE void take_step(Values<V, Pass::kSums>& sums, const Group<V>& gro
   if constexpr (Pass::kWritesValue) access.write(address(kValue), element.value);
   if constexpr (Pass::kWritesGradient) access.write(address(kGradient), element.gradient);
 }
+
+// The vectors to a turn of the loop, each with sums of its own: few sums would wait for each other.
+template <class Pass>
+constexpr int kChains = std::is_same_v<Pass, passes::Moments> ? 4
+                        : Pass::kIsLast                       ? 1 + !passes::kPushes<Pass::kMode>
+                                                              : 1 + (Pass::kSums <= 3);
 
 // `count` neighbours in one group, from `column` of the tile. Returns their sums by lane.
 template <class Pass, bool kOneParameter, class A, class V = Vec<A>>
@@ -130,28 +182,43 @@ TORCHNNX_INLINE Values<V, Pass::kSums> over_run(const Patch<A>& patch, const Gro
   const auto step = [&](auto& sums, int64_t at, auto access) TORCHNNX_INLINED {
     const auto address = [&](int i) TORCHNNX_INLINED { return operands[i] + at; };
     if constexpr (kOneParameter) {
-      take_step<Pass>(sums, group, shared, constants, address, access, ahead);
+      take_step<Pass>(sums, group, shared, constants, address, access);
     } else {
       const auto own = with_parameters<V>(
           [&](int i) TORCHNNX_INLINED { return access.read(parameters[i] + at); });
-      if constexpr (Pass::kIsLast) sums = {};
-      take_step<Pass>(sums, group, own, constants, address, access, ahead);
-      if (kSumsParameters<Pass> && by_lane.data)
+      if constexpr (kSumsParameters<Pass>) {
+        Values<V, Pass::kSums> terms{-V{}, -V{}};  // adding to -0 compiles to nothing
+        take_step<Pass>(terms, group, own, constants, address, access);
+        add_to_parameters<Pass>(by_lane, parameter + at, terms, access);
         each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
-          A* const total = by_lane[i] + parameter + at;
-          access.write(total, access.read(total) + sums[i]);
+          sums[i] = joined<Pass>(i, sums[i], terms[i], own.weight);
         });
+      } else {
+        take_step<Pass>(sums, group, own, constants, address, access);
+      }
     }
   };
   auto sums = started<Pass, V>();
   int64_t at = 0;
-  if constexpr (Pass::kSums <= 3 && !Pass::kIsLast) {  // few sums would wait for each other
-    auto others = sums;
-    for (; at + 2 * L <= count; at += 2 * L) step(sums, at, Whole{}), step(others, at + L, Whole{});
-    each<Pass::kSums>([&](int i)
-                          TORCHNNX_INLINED { sums[i] = Pass::merge(i, sums[i], others[i]); });
+  if constexpr (constexpr int N = kChains<Pass>; N > 1) {
+    Values<V, Pass::kSums> chains[N];
+    each<N>([&](int chain) TORCHNNX_INLINED { chains[chain] = sums; });
+    for (; at + N * L <= count; at += N * L)
+      each<N>([&](int chain) TORCHNNX_INLINED {
+        if (chain * kVectorBytes % cpu::kCacheLine == 0)
+          fetch_along_with<Pass>(operands[kX] + at + chain * L, ahead);
+        step(chains[chain], at + chain * L, Whole{});
+      });
+    sums = chains[0];
+    each<N - 1>([&](int chain) TORCHNNX_INLINED {
+      each<Pass::kSums>(
+          [&](int i) TORCHNNX_INLINED { sums[i] = Pass::merge(i, sums[i], chains[chain + 1][i]); });
+    });
   }
-  for (; at + L <= count; at += L) step(sums, at, Whole{});
+  for (; at + L <= count; at += L) {
+    fetch_along_with<Pass>(operands[kX] + at, ahead);
+    step(sums, at, Whole{});
+  }
   if (at < count) step(sums, at, Tail{count - at});
   return sums;
 }
@@ -179,9 +246,11 @@ void along_groups(const Patch<A>& patch) {
           auto sums =
               over_run<Pass, kOneParameter>(patch, group, row, first + done, parameter, count);
           each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
-            totals[i] = Pass::merge(i, totals[i], sums[i]);
+            const A weight = kOneParameter ? patch.parameters[kWeight][parameter] : 1;
+            totals[i] = joined<Pass>(i, totals[i], sums[i], splat<V>(weight));
             if (kOneParameter && kSumsParameters<Pass> && patch.parameter_sums.data)
-              patch.parameter_sums[i][parameter] += merge_lanes<Pass>(i, sums[i]);
+              patch.parameter_sums[parameter_of<Pass>(i)][parameter] +=
+                  merge_lanes<Pass>(i, sums[i]);
           });
         }
       }
@@ -215,11 +284,14 @@ void over_chunk(const Patch<A>& patch, Rows<A> lanes, Rows<A> totals, int64_t fi
     auto sums = started<Pass, V>();
     for (int64_t row = 0; row < rows; ++row) {
       const auto address = [&](int i) TORCHNNX_INLINED { return operands[i][row] + at; };
-      take_step<Pass>(sums, group, element, constants, address, access, ahead);
+      fetch_along_with<Pass>(address(kX), ahead);
+      take_step<Pass>(sums, group, element, constants, address, access);
     }
-    if (!Pass::kIsLast || (kSumsParameters<Pass> && totals.data))
+    add_to_parameters<Pass>(patch.parameter_sums, patch.first_column + at, sums, access);
+    if constexpr (!Pass::kIsLast)
       each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
-        access.write(totals[i] + at, Pass::merge(i, access.read(totals[i] + at), sums[i]));
+        access.write(totals[i] + at,
+                     joined<Pass>(i, access.read(totals[i] + at), sums[i], element.weight));
       });
   };
   int64_t at = 0;
@@ -253,13 +325,8 @@ void across_groups(const Patch<A>& patch) {
       lanes = patch.spare;
       totals = {patch.spare[passes::kFields], patch.spare.pitch};
     }
-    if constexpr (Pass::kIsLast) {
-      totals = patch.parameter_sums;
-      if (totals.data) totals.data += patch.first_column;
-    } else {
-      for (int i = 0; i < Pass::kSums; ++i)
-        std::fill_n(totals[i], fold * columns, Pass::template start<A>(i));
-    }
+    for (int i = 0; !Pass::kIsLast && i < Pass::kSums; ++i)
+      std::fill_n(totals[i], fold * columns, Pass::template start<A>(i));
     for (int64_t row = 0; row < rows; row += kChunkRows)
       over_chunk<Pass>(patch, lanes, totals, first_row + row * fold,
                        std::min(kChunkRows, rows - row), fold, fold * columns);
@@ -321,6 +388,10 @@ Sweeps<A>::Sweeps(const Normalization& op, Lanes lanes)
       if constexpr (M == NormMode::value) {
         in_order[count++] = sweep_of<passes::Extent<F == passes::kNorm>, A>(lanes);
         in_order[count++] = sweep_of<passes::Spread<F>, A>(lanes);
+      } else if constexpr (F == passes::kNorm && M == NormMode::pullback) {
+        in_order[count++] = sweep_of<Unweighted, A>(lanes);
+        in_order[count++] = sweep_of<OnlyGradient, A>(lanes);
+        return;
       } else {
         in_order[count++] = sweep_of<passes::Projections<F, M>, A>(lanes);
       }

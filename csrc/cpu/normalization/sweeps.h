@@ -19,8 +19,9 @@ struct Rows {
 };
 
 enum Operand { kX, kCotangent, kDirection, kValue, kGradient, kExponential, kOperands };
-// For each tensor, the bytes from an element of x to what is prefetched along with it.
-using Ahead = std::array<int64_t, kExponential>;
+// The bytes from an element of x to what is prefetched along with it. A pass takes as many of
+// these as it reads tensors.
+using Ahead = std::array<int64_t, kValue>;
 enum Parameter { kWeight, kBias, kWeightDirection, kBiasDirection, kParameters };
 
 template <class A>

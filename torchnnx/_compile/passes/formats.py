@@ -21,7 +21,7 @@ from torchnnx._compile.schemas import (
     name_of,
     signature_of,
 )
-from torchnnx._ops.normalization.grouping import SOFTMAXES
+from torchnnx._kernels.composed.normalization import SOFTMAXES
 
 # What the change saves for each element of an op's images, in copies of that element. A pointwise
 # or depthwise layer has channels in its lanes. Other layers stage their input in either format.

@@ -49,7 +49,7 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
     formulas: Formulas
     plan: str
 
-    has_residual = keeps = has_many_leaves = True
+    has_residual = keeps = True
 
     def fits(self, records: bool) -> bool:
         jet, width = self.jet, self.jet.shape[-1]
@@ -99,6 +99,9 @@ class JetStack(Fused[tuple[Tensor, Tensor]], name="jet_stack"):
     def products(self) -> int:
         weights = sum(weight.numel() for weight in self.parameters[::2] if weight is not None)
         return self.jet.shape[:-1].numel() * weights
+
+    def spares_asking(self, flags: Sequence[bool], cotangent: Tensor) -> bool:
+        return not flags[0]  # the others are many leaves
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         flags, options = [wanted.jet, *wanted.parameters], (self.formulas, self.plan)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._base.dtypes import HALVES, accumulator, widened
-from torchnnx._base.internals import may_be_differentiated
+from torchnnx._base.internals import has_storage, may_be_differentiated
 from torchnnx._base.layout import empty
 from torchnnx._core.batching import fold, mapped_first
 from torchnnx._core.declare import declare, without_residual
@@ -16,9 +16,9 @@ from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Gradients
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
 from torchnnx._kernels.backend import backend_for
-from torchnnx._kernels.composed.normalization import MOMENTS, Sums, fill_parts
+from torchnnx._kernels.composed.normalization import MOMENTS, SOFTMAXES, Sums, fill_parts
 from torchnnx._ops.activation.channels import channel_broadcast, channel_sum
-from torchnnx._ops.normalization.grouping import SOFTMAXES, Grouping, Stacking
+from torchnnx._ops.normalization.grouping import Grouping, Stacking
 from torchnnx._ops.normalization.slopes import softmax_slope
 
 _ORDERED_SUMS = Sums(channel_sum, channel_broadcast)
@@ -48,9 +48,8 @@ class Normalize(Smooth[tuple[Tensor, Tensor]], name="normalize"):
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         x, grouping = self.x, self.grouping
-        dtype = accumulator(x.dtype)
-        statistics = x.new_empty(grouping.statistics_shape(x.shape), dtype=dtype)
-        return empty(x, x.shape, grouping.channels_last), statistics
+        y = empty(x, shape := x.shape, grouping.channels_last)
+        return y, x.new_empty(*grouping.statistics_shape(shape), dtype=accumulator(x.dtype))
 
     def fill(self, result: tuple[Tensor, Tensor]) -> None:
         (y, statistics), grouping = result, self.grouping
@@ -69,6 +68,9 @@ class Normalize(Smooth[tuple[Tensor, Tensor]], name="normalize"):
 
     def derivative_at(self) -> tuple[Any, Row, Any]:
         return NormalizeDerivative, (self.x, self.weight, self.bias, self.kept), self.grouping
+
+    def spares_asking(self, flags: Sequence[bool], cotangent: Tensor) -> bool:
+        return has_storage(cotangent)  # one sweep finds them all, but not for a batch of cotangents
 
     def backward(self, wanted: Any, cotangent: Tensor) -> Gradients:
         if wanted.moments:
@@ -134,7 +136,8 @@ class NormalizeDerivative(Derivative, name="normalize_derivative"):
         results = [grouping.in_memory_order(value), *_for_kernel(grouping, gradients)]
         point = _for_kernel(grouping, (x, self.weight, self.bias))
         operands = self.statistics.contiguous(), point, grouping.in_memory_order(self.cotangent)
-        directions = [_for_kernel(grouping, row) for row in self.rows(self.directions)]
+        rows = self.rows(self.directions) if self.present else ()
+        directions = [_for_kernel(grouping, row) for row in rows]
         options = grouping.layout(x.shape), grouping.form, grouping.eps
         if len(directions) > 1:
             fill_parts(results, *operands, directions, options, _ORDERED_SUMS)

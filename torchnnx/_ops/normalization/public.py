@@ -207,10 +207,8 @@ def _by_channel(
             f"{function}: x has shape {tuple(x.shape)}; with {switch}=True, expected more than one "
             f"value for each channel{'' if across else ' of a sample'}"
         )
-    form, channels_last = (
-        "standardize" if measures else "fixed",
-        across and prefers_channels_last(x),
-    )
+    form = "standardize" if measures else "fixed"
+    channels_last = across and prefers_channels_last(x)
     grouping = Grouping(
         form, 1, 2, x.shape[1], across or not measures, channels_last, _eps(function, eps)
     )
