@@ -13,11 +13,18 @@
 #endif
 
 #define TORCHNNX_UNROLL _Pragma("GCC unroll 32")
+#define TORCHNNX_INLINED __attribute__((always_inline))  // for a lambda
 
 namespace torchnnx::TORCHNNX_ISA {
 
 constexpr int kVectorBytes = TORCHNNX_VECTOR_BYTES;
 constexpr int kRegisters = TORCHNNX_REGISTERS;
+
+template <int N, class Body>
+TORCHNNX_INLINE void unroll(Body body) {
+  TORCHNNX_UNROLL
+  for (int i = 0; i < N; ++i) body(i);
+}
 
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);

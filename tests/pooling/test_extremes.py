@@ -17,6 +17,8 @@ WINDOWS = {
     "sparse volume": ((1, 9, 9, 10, 40), 2, (4, 3, 5), 0, 1),
     "one plane": ((1, 1, 60, 70), (40, 45), 5, 2, 1),
     "odd channels": ((2, 19, 9, 11), 3, 2, 1, 1),
+    "many odd channels": ((2, 85, 6, 13), 3, 1, 1, 1),
+    "few long windows": ((2, 17, 13, 15), (10, 12), 1, 0, 1),
     "whole signal": ((2, 3, 20001), 20001, 1, 0, 1),
     "nearly whole signal": ((1, 2, 9000), 8990, 100, 0, 1),
     "four windows of many signals": ((3, 7, 100), 3, 32, 1, 1),

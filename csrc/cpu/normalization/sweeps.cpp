@@ -3,8 +3,6 @@
 #include "cpu/scratch.h"
 #include "cpu/streaming.h"
 
-#define TORCHNNX_INLINED __attribute__((always_inline))
-
 namespace torchnnx::TORCHNNX_ISA::normalization {
 namespace {
 
@@ -47,16 +45,10 @@ struct Tail {
   }
 };
 
-template <int N, class Body>
-TORCHNNX_INLINE void each(Body body) {
-  TORCHNNX_UNROLL
-  for (int i = 0; i < N; ++i) body(i);
-}
-
 template <class Pass, class V>
 TORCHNNX_INLINE Values<V, Pass::kSums> started() {
   Values<V, Pass::kSums> sums;
-  each<Pass::kSums>([&](int i) TORCHNNX_INLINED { sums[i] = Pass::template start<V>(i); });
+  unroll<Pass::kSums>([&](int i) TORCHNNX_INLINED { sums[i] = Pass::template start<V>(i); });
   return sums;
 }
 
@@ -108,7 +100,7 @@ TORCHNNX_INLINE void add_to_parameters(Rows<A> totals, int64_t first,
                                        const Values<V, Pass::kSums>& sums, Access access) {
   if constexpr (kSumsParameters<Pass>)
     if (totals.data)
-      each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
+      unroll<Pass::kSums>([&](int i) TORCHNNX_INLINED {
         A* const total = totals[parameter_of<Pass>(i)] + first;
         access.write(total, access.read(total) + sums[i]);
       });
@@ -133,7 +125,7 @@ TORCHNNX_INLINE Element<V> with_parameters(Read read) {
 template <class Pass, class A>
 TORCHNNX_INLINE void fetch_along_with(const A* x, const Ahead& ahead) {
   constexpr int kOperandsRead = 1 + passes::kPulls<Pass::kMode> + passes::kPushes<Pass::kMode>;
-  each<kOperandsRead>([&](int i) TORCHNNX_INLINED { prefetch(x, ahead[i]); });
+  unroll<kOperandsRead>([&](int i) TORCHNNX_INLINED { prefetch(x, ahead[i]); });
 }
 
 // One vector of elements, each operand's at `address(operand)`. The unused loads compile to
@@ -149,7 +141,7 @@ TORCHNNX_INLINE void take_step(Values<V, Pass::kSums>& sums, const Group<V>& gro
   if constexpr (Pass::kReadsExponential) element.exponential = access.read(address(kExponential));
   Values<V, Pass::kSums> added = sums;
   Pass::step(added, group, element, constants);
-  each<Pass::kSums>([&](int i) TORCHNNX_INLINED { sums[i] = access.choose(added[i], sums[i]); });
+  unroll<Pass::kSums>([&](int i) TORCHNNX_INLINED { sums[i] = access.choose(added[i], sums[i]); });
   if constexpr (Pass::kWritesExponential) access.write(address(kExponential), element.exponential);
   if constexpr (Pass::kWritesValue) access.write(address(kValue), element.value);
   if constexpr (Pass::kWritesGradient) access.write(address(kGradient), element.gradient);
@@ -171,9 +163,9 @@ TORCHNNX_INLINE Values<V, Pass::kSums> over_run(const Patch<A>& patch, const Gro
   const Ahead ahead = patch.ahead;
   A* operands[kOperands];
   const A* parameters[kParameters];
-  each<kOperands>([&](int i) TORCHNNX_INLINED { operands[i] = patch.operands[i][row] + column; });
-  each<kParameters>([&](int i)
-                        TORCHNNX_INLINED { parameters[i] = patch.parameters[i] + parameter; });
+  unroll<kOperands>([&](int i) TORCHNNX_INLINED { operands[i] = patch.operands[i][row] + column; });
+  unroll<kParameters>([&](int i)
+                          TORCHNNX_INLINED { parameters[i] = patch.parameters[i] + parameter; });
   const Rows<A> by_lane = patch.parameter_sums;
   Element<V> shared{};
   if constexpr (kOneParameter && Pass::kReadsParameters)
@@ -190,7 +182,7 @@ TORCHNNX_INLINE Values<V, Pass::kSums> over_run(const Patch<A>& patch, const Gro
         Values<V, Pass::kSums> terms{-V{}, -V{}};  // adding to -0 compiles to nothing
         take_step<Pass>(terms, group, own, constants, address, access);
         add_to_parameters<Pass>(by_lane, parameter + at, terms, access);
-        each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
+        unroll<Pass::kSums>([&](int i) TORCHNNX_INLINED {
           sums[i] = joined<Pass>(i, sums[i], terms[i], own.weight);
         });
       } else {
@@ -202,16 +194,16 @@ TORCHNNX_INLINE Values<V, Pass::kSums> over_run(const Patch<A>& patch, const Gro
   int64_t at = 0;
   if constexpr (constexpr int N = kChains<Pass>; N > 1) {
     Values<V, Pass::kSums> chains[N];
-    each<N>([&](int chain) TORCHNNX_INLINED { chains[chain] = sums; });
+    unroll<N>([&](int chain) TORCHNNX_INLINED { chains[chain] = sums; });
     for (; at + N * L <= count; at += N * L)
-      each<N>([&](int chain) TORCHNNX_INLINED {
+      unroll<N>([&](int chain) TORCHNNX_INLINED {
         if (chain * kVectorBytes % cpu::kCacheLine == 0)
           fetch_along_with<Pass>(operands[kX] + at + chain * L, ahead);
         step(chains[chain], at + chain * L, Whole{});
       });
     sums = chains[0];
-    each<N - 1>([&](int chain) TORCHNNX_INLINED {
-      each<Pass::kSums>(
+    unroll<N - 1>([&](int chain) TORCHNNX_INLINED {
+      unroll<Pass::kSums>(
           [&](int i) TORCHNNX_INLINED { sums[i] = Pass::merge(i, sums[i], chains[chain + 1][i]); });
     });
   }
@@ -231,8 +223,8 @@ void along_groups(const Patch<A>& patch) {
   for (int64_t block = 0, index = 0; block < tile.blocks.count; ++block) {
     for (int64_t first = 0; first < tile.groups.count * width; first += width, ++index) {
       Group<V> group{};
-      each<Pass::kKnown>([&](int i)
-                             TORCHNNX_INLINED { group[i] = splat<V>(patch.groups[i][index]); });
+      unroll<Pass::kKnown>([&](int i)
+                               TORCHNNX_INLINED { group[i] = splat<V>(patch.groups[i][index]); });
       auto totals = started<Pass, V>();
       for (int64_t row = block * tile.rows.count; row < (block + 1) * tile.rows.count; ++row) {
         for (int64_t done = 0, count; done < width; done += count) {
@@ -245,7 +237,7 @@ void along_groups(const Patch<A>& patch) {
           // Not const, or GCC keeps these in memory all through the run.
           auto sums =
               over_run<Pass, kOneParameter>(patch, group, row, first + done, parameter, count);
-          each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
+          unroll<Pass::kSums>([&](int i) TORCHNNX_INLINED {
             const A weight = kOneParameter ? patch.parameters[kWeight][parameter] : 1;
             totals[i] = joined<Pass>(i, totals[i], sums[i], splat<V>(weight));
             if (kOneParameter && kSumsParameters<Pass> && patch.parameter_sums.data)
@@ -255,7 +247,7 @@ void along_groups(const Patch<A>& patch) {
         }
       }
       if constexpr (!Pass::kIsLast)
-        each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
+        unroll<Pass::kSums>([&](int i) TORCHNNX_INLINED {
           patch.sums[i][index] = merge_lanes<Pass>(i, totals[i]);
         });
     }
@@ -270,12 +262,12 @@ void over_chunk(const Patch<A>& patch, Rows<A> lanes, Rows<A> totals, int64_t fi
   const passes::Constants<A> constants = patch.constants;
   const Ahead ahead = patch.ahead;
   Rows<A> operands[kOperands];
-  each<kOperands>([&](int i) TORCHNNX_INLINED {
+  unroll<kOperands>([&](int i) TORCHNNX_INLINED {
     operands[i] = {patch.operands[i][first_row], patch.operands[i].pitch * apart};
   });
   const auto column = [&](int64_t at, auto access) TORCHNNX_INLINED {
     Group<V> group{};
-    each<Pass::kKnown>([&](int i) TORCHNNX_INLINED { group[i] = load(lanes[i] + at); });
+    unroll<Pass::kKnown>([&](int i) TORCHNNX_INLINED { group[i] = load(lanes[i] + at); });
     Element<V> element{};
     if constexpr (Pass::kReadsParameters)
       element = with_parameters<V>([&](int i) TORCHNNX_INLINED {
@@ -289,7 +281,7 @@ void over_chunk(const Patch<A>& patch, Rows<A> lanes, Rows<A> totals, int64_t fi
     }
     add_to_parameters<Pass>(patch.parameter_sums, patch.first_column + at, sums, access);
     if constexpr (!Pass::kIsLast)
-      each<Pass::kSums>([&](int i) TORCHNNX_INLINED {
+      unroll<Pass::kSums>([&](int i) TORCHNNX_INLINED {
         access.write(totals[i] + at,
                      joined<Pass>(i, access.read(totals[i] + at), sums[i], element.weight));
       });
@@ -310,8 +302,10 @@ void spread_fields(const Patch<A>& patch, Rows<A> groups, int fields) {
   }
 }
 
-template <class Pass, class A>
-void across_groups(const Patch<A>& patch) {
+// One copy serves all passes whose sums start and merge like those of `Pass`.
+template <class Pass, class A, class OverChunk>
+__attribute__((noinline)) void in_chunks(const Patch<A>& patch, OverChunk over_chunk,
+                                         int known_fields, int sums) {
   const Tile tile = patch.tile;
   const int64_t width = tile.within.count, columns = tile.groups.count * width;
   const int64_t fold = patch.folded_rows, rows = tile.rows.count / fold;
@@ -321,28 +315,35 @@ void across_groups(const Patch<A>& patch) {
     Rows<A> lanes{patch.groups.data + index, patch.groups.pitch};
     Rows<A> totals{patch.sums.data + index, patch.sums.pitch};
     if (!is_lane_a_group) {
-      spread_fields(patch, lanes, Pass::kKnown);
+      spread_fields(patch, lanes, known_fields);
       lanes = patch.spare;
       totals = {patch.spare[passes::kFields], patch.spare.pitch};
     }
-    for (int i = 0; !Pass::kIsLast && i < Pass::kSums; ++i)
+    for (int i = 0; i < sums; ++i)
       std::fill_n(totals[i], fold * columns, Pass::template start<A>(i));
     for (int64_t row = 0; row < rows; row += kChunkRows)
-      over_chunk<Pass>(patch, lanes, totals, first_row + row * fold,
-                       std::min(kChunkRows, rows - row), fold, fold * columns);
+      over_chunk(patch, lanes, totals, first_row + row * fold, std::min(kChunkRows, rows - row),
+                 fold, fold * columns);
     if (const int64_t left = tile.rows.count - rows * fold)
-      over_chunk<Pass>(patch, lanes, totals, first_row + rows * fold, 1, fold, left * columns);
+      over_chunk(patch, lanes, totals, first_row + rows * fold, 1, fold, left * columns);
 
-    if (Pass::kIsLast || is_lane_a_group) continue;
-    for (int64_t group = 0; group < tile.groups.count; ++group) {
-      auto sums = started<Pass, A>();
-      for (int64_t first = group * width; first < fold * columns; first += columns)
-        for (int64_t lane = first; lane < first + width; ++lane)
-          each<Pass::kSums>(
-              [&](int i) TORCHNNX_INLINED { sums[i] = Pass::merge(i, sums[i], totals[i][lane]); });
-      each<Pass::kSums>([&](int i) TORCHNNX_INLINED { patch.sums[i][index + group] = sums[i]; });
-    }
+    for (int i = 0; !is_lane_a_group && i < sums; ++i)
+      for (int64_t group = 0; group < tile.groups.count; ++group) {
+        A sum = Pass::template start<A>(i);
+        for (int64_t first = group * width; first < fold * columns; first += columns)
+          for (int64_t lane = first; lane < first + width; ++lane)
+            sum = Pass::merge(i, sum, totals[i][lane]);
+        patch.sums[i][index + group] = sum;
+      }
   }
+}
+
+template <class Pass, class A>
+void across_groups(const Patch<A>& patch) {
+  constexpr bool kAdds =
+      !std::is_same_v<Pass, passes::Extent<true>> && !std::is_same_v<Pass, passes::Extent<false>>;
+  in_chunks<std::conditional_t<kAdds, passes::Pass, Pass>>(patch, over_chunk<Pass, A>, Pass::kKnown,
+                                                           Pass::kIsLast ? 0 : Pass::kSums);
 }
 
 template <class Pass, class A>
@@ -357,10 +358,10 @@ void finish(Rows<A> groups, Rows<A> sums, int64_t count, const passes::Constants
   for (int64_t at = 0; at < count; at += kLanes<A>) {
     Group<Vec<A>> group;
     Values<Vec<A>, Pass::kSums> totals;
-    each<passes::kFields>([&](int i) TORCHNNX_INLINED { group[i] = load(groups[i] + at); });
-    each<Pass::kSums>([&](int i) TORCHNNX_INLINED { totals[i] = load(sums[i] + at); });
+    unroll<passes::kFields>([&](int i) TORCHNNX_INLINED { group[i] = load(groups[i] + at); });
+    unroll<Pass::kSums>([&](int i) TORCHNNX_INLINED { totals[i] = load(sums[i] + at); });
     Pass::finish(group, totals, constants);
-    each<passes::kFields>([&](int i) TORCHNNX_INLINED { store(groups[i] + at, group[i]); });
+    unroll<passes::kFields>([&](int i) TORCHNNX_INLINED { store(groups[i] + at, group[i]); });
   }
 }
 

@@ -153,7 +153,7 @@ bool maxpool(const Context& context, const Window& window, const View& x, const 
                    using V = typename W::V;
                    V best = splat<V>(-std::numeric_limits<double>::infinity()), total{};
                    typename W::Numbers winner{};
-                   const auto compete = [&](auto wins) __attribute__((always_inline)) {
+                   const auto compete = [&](auto wins) TORCHNNX_INLINED {
                      typename W::Numbers number{};
                      for (int row = 0; row < rows.count; ++row) {
                        V taps[W::kWidth];

@@ -44,13 +44,15 @@ struct Adjacent {
   }
 };
 
-// The same for `count` lanes that are `step` apart. Any further lanes repeat the last.
+// The same for `count` lanes that are `step` apart. Any further lanes mean nothing.
 struct Spaced {
   int64_t offset, step, count;
 
   template <class A>
   TORCHNNX_INLINE Vec<A> read(const A* from) const {
-    return is_whole<A>() ? Adjacent{offset}.read(from) : gathered<Vec<A>>(from);
+    if (is_whole<A>()) return Adjacent{offset}.read(from);
+    if (detail::kCanMask<A, kLanes<A>> && step == 1) return load_first(from + offset, count);
+    return gathered<Vec<A>>(from);
   }
   template <class A>
   TORCHNNX_INLINE void write(A* to, Vec<A> value) const {

@@ -13,7 +13,7 @@ using maths::magnitude;
 
 // e^(exponent * log(base)), for a base that is not 0.
 template <class V>
-__attribute__((noinline)) V general_power(V base, Lane<V> exponent) {
+TORCHNNX_INLINE V general_power(V base, Lane<V> exponent) {
   using Bits = maths::Bits<V>;
   using Limits = std::numeric_limits<Lane<V>>;
   constexpr int kShift = maths::kFractionBits<V>;
@@ -44,19 +44,30 @@ class Raise {
   explicit Raise(Power power) : exponent_(static_cast<A>(power.exponent)), odd_(power.odd) {
     const double halves = 2 * std::abs(power.exponent);
     halves_ = halves <= 16 && halves == std::floor(halves) ? static_cast<int>(halves) : -1;
+    factors_ = power.exponent > 0 && halves_ % 2 == 0 ? halves_ / 2 : 0;
   }
 
-  TORCHNNX_INLINE Vec<A> operator()(Vec<A> ratio) const {
+  // In place. The vectors share the branches.
+  template <int N>
+  TORCHNNX_INLINE void operator()(Vec<A> (&ratios)[N]) const {
+    if (factors_ == 0)
+      return unroll<N>([&](int i) TORCHNNX_INLINED { ratios[i] = unusual(ratios[i]); });
+    Vec<A> bases[N];
+    unroll<N>([&](int i) TORCHNNX_INLINED { bases[i] = magnitude(ratios[i]); });
+    if (!odd_) unroll<N>([&](int i) TORCHNNX_INLINED { ratios[i] = bases[i]; });
+    for (int left = factors_; left > 1; --left)
+      unroll<N>([&](int i) TORCHNNX_INLINED { ratios[i] *= bases[i]; });
+  }
+
+ private:
+  __attribute__((noinline)) Vec<A> unusual(Vec<A> ratio) const {
     const Vec<A> base = magnitude(ratio);
     Vec<A> result = splat<Vec<A>>(1);
     if (halves_ == 0 && !odd_) return result;
     if (halves_ < 0) {
       result = general_power(base, exponent_);
     } else {
-      if (halves_ % 2) {
-        TORCHNNX_UNROLL
-        for (int i = 0; i < kLanes<A>; ++i) result[i] = std::sqrt(base[i]);
-      }
+      if (halves_ % 2) result = maths::square_root(base);
       for (int i = halves_ / 2; i > 0; --i) result *= base;
       if (exponent_ < 0) result = 1 / result;
     }
@@ -64,10 +75,9 @@ class Raise {
     return ratio == 0 ? Vec<A>{} : result;
   }
 
- private:
   A exponent_;
   bool odd_;
-  int halves_;
+  int halves_, factors_;  // the latter of a small positive integer, and else 0
 };
 
 template <class A, class Place>
@@ -81,18 +91,27 @@ struct Norm {
   A *y, *scale;
   Raise<A> power, root;
 
-  template <class G>
+  template <class G, int N = G::kSize>
   TORCHNNX_INLINE void operator()(const G& group) const {
-    Vec<A> largest{}, total{};
+    Vec<A> units[N] = {}, totals[N] = {}, terms[N];
+    for (const Tap& tap : group.taps)
+      unroll<N>([&](int i) TORCHNNX_INLINED {
+        units[i] = maths::at_least(units[i], magnitude(group.source(i, tap).read(x)));
+      });
+    unroll<N>([&](int i) TORCHNNX_INLINED {
+      const auto usable = (units[i] > 0) & (units[i] <= std::numeric_limits<A>::max());
+      units[i] = blend(usable, units[i], splat<Vec<A>>(1));
+    });
     for (const Tap& tap : group.taps) {
-      const Vec<A> value = magnitude(group.source(0, tap).read(x));
-      largest = value > largest ? value : largest;
+      unroll<N>([&](int i)
+                    TORCHNNX_INLINED { terms[i] = group.source(i, tap).read(x) / units[i]; });
+      power(terms);
+      unroll<N>([&](int i) TORCHNNX_INLINED { totals[i] += terms[i]; });
     }
-    const auto usable = (largest > 0) & (largest <= std::numeric_limits<A>::max());
-    const Vec<A> unit = blend(usable, largest, splat<Vec<A>>(1));
-    for (const Tap& tap : group.taps) total += power(group.source(0, tap).read(x) / unit);
-    group.target(0).write(scale, unit);
-    group.target(0).write(y, unit * root(total));
+    root(totals);
+    unroll<N>([&](int i) TORCHNNX_INLINED { totals[i] *= units[i]; });
+    group.put(scale, units, false);
+    group.put(y, totals, false);
   }
 };
 
@@ -103,17 +122,23 @@ struct PowerSum {
   A* result;
   Raise<A> power;
 
-  template <class G>
+  template <class G, int N = G::kSize>
   TORCHNNX_INLINE void operator()(const G& group) const {
-    const auto target = group.target(0);
-    Vec<A> total{};
+    Vec<A> own[N], totals[N] = {}, terms[N];
+    unroll<N>([&](int i) TORCHNNX_INLINED {
+      own[i] = load_or_ones(kGathers ? scale : x, group.target(i));
+    });
     for (const Tap& tap : group.taps) {
-      const auto source = group.source(0, tap);
-      const Vec<A> ratio =
-          (kGathers ? source : target).read(x) / load_or_ones(scale, kGathers ? target : source);
-      total += load_or_ones(values, source) * power(ratio);
+      unroll<N>([&](int i) TORCHNNX_INLINED {
+        const auto source = group.source(i, tap);
+        terms[i] = kGathers ? source.read(x) / own[i] : own[i] / load_or_ones(scale, source);
+      });
+      power(terms);
+      if (values)
+        unroll<N>([&](int i) TORCHNNX_INLINED { terms[i] *= group.source(i, tap).read(values); });
+      unroll<N>([&](int i) TORCHNNX_INLINED { totals[i] += terms[i]; });
     }
-    target.write(result, total);
+    group.put(result, totals, false);
   }
 };
 
@@ -133,7 +158,7 @@ void sum_powers(const Context& context, const Window& window, const Power& power
       const PowerSum<A, kGathers> rule{tile.read<A>(values, kSource), tile.read<A>(x, kInput),
                                        tile.read<A>(scale, kOutput), tile.write<A>(result, kTarget),
                                        Raise<A>(power)};
-      sweep<A, 1>(tile, tile.whole_pass(), rule);
+      sweep<A>(tile, tile.whole_pass(), rule);
     });
   });
 }
@@ -148,7 +173,7 @@ void lpnormpool(const Context& context, const Window& window, double p, const Vi
       const Norm<A> rule{tile.read<A>(x, kInput), tile.write<A>(y, kOutput),
                          tile.write<A>(scale, kOutput), Raise<A>({p, false}),
                          Raise<A>({1 / p, false})};
-      sweep<A, 1>(tile, tile.whole_pass(), rule);
+      sweep<A>(tile, tile.whole_pass(), rule);
     });
   });
 }

@@ -99,7 +99,8 @@ void AxisPlan::set(const WindowAxis& axis, Span outputs, Direction direction) {
     return add_forward_runs(axis, *this);
   }
   span[kOutput].begin = std::max<int64_t>(0, outputs.begin - overlapping_outputs(axis));
-  if (direction == Direction::spread && axis.dilation == 1 && axis.stride > span[kOutput].size()) {
+  const bool are_few = std::max(axis.stride, axis.kernel / 2) > span[kOutput].size();
+  if (direction == Direction::spread && axis.dilation == 1 && are_few) {
     target_step = tap_source_step = 1;
     source_step = number_step = 0;
     return add_spread_runs(axis, *this);

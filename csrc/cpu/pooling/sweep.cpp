@@ -23,21 +23,26 @@ void order_loops(Loop (&loops)[kAxes + 1], int64_t enough) {
 
 }  // namespace
 
-void for_each_cell(Tile& tile, const Pass& pass, void (*visit)(const void*, Cell&),
-                   const void* rule) {
+void for_each_cell(Tile& tile, const Pass& pass, Visit adjacent, Visit spaced, const void* rule) {
   if (pass.target_pixels == 0) return;
   const AxisPlan &depth = *pass.plan[0], &height = *pass.plan[1], &width = *pass.plan[2];
   const cpu::Scratch<Tap> taps(most_taps(depth) * most_taps(height) * most_taps(width));
   const int64_t rows = tile.window().axis[1].kernel, columns = tile.window().axis[2].kernel;
-  const int64_t lanes = tile.vector_lanes();
-  const Loop vectors = tile.is_spaced() ? Loop{tile.lanes(), pass.source.lane, pass.target.lane}
-                                        : Loop{tile.width() / lanes, lanes, lanes};
+  const int64_t lanes = kVectorBytes / tile.value_bytes();
+  const bool is_spaced =
+      tile.is_spaced() && (tile.lanes() < lanes || pass.source.lane != 1 || pass.target.lane != 1);
+  const Loop vectors = is_spaced ? Loop{tile.lanes(), pass.source.lane, pass.target.lane}
+                                 : Loop{tile.width() / lanes, lanes, lanes};
   const auto loop = [&](int a, const Run& run) {
     const AxisPlan& plan = *pass.plan[a];
     // A step that is never taken may be too large to compute.
     const int64_t source_step = run.count > 1 && run.taps > 0 ? plan.source_step : 0;
     const int64_t target_step = run.count > 1 ? plan.target_step : 0;
     return Loop{run.count, source_step * pass.source.along[a], target_step * pass.target.along[a]};
+  };
+  const auto visit = [&](Cell cell) {
+    order_loops(cell.loops, is_spaced ? kLanes<float> : kUnroll);
+    (is_spaced ? spaced : adjacent)(rule, cell);
   };
   for (const Run& d : depth.runs)
     for (const Run& h : height.runs)
@@ -53,13 +58,19 @@ void for_each_cell(Tile& tile, const Pass& pass, void (*visit)(const void*, Cell
               *tap++ = {offset + k * width.tap_source_step * pass.source.along[2],
                         row * columns + w.first_tap + k * width.number_step};
           }
-        Cell cell{pass.source.offset(d.source, h.source, w.source),
-                  pass.target.offset(d.target, h.target, w.target),
-                  {loop(0, d), loop(1, h), loop(2, w), vectors},
-                  {taps.data(), tap},
-                  tile.lookahead().is_idle() ? nullptr : &tile.lookahead()};
-        order_loops(cell.loops, tile.is_spaced() ? kLanes<float> : kUnroll);
-        visit(rule, cell);
+        const Cell whole{pass.source.offset(d.source, h.source, w.source),
+                         pass.target.offset(d.target, h.target, w.target),
+                         {loop(0, d), loop(1, h), loop(2, w), vectors},
+                         {taps.data(), tap},
+                         tile.lookahead().is_idle() ? nullptr : &tile.lookahead()};
+        visit(whole);
+        // An odd number of channels ends on a vector that overlaps the one before it.
+        if (!is_spaced && tile.width() % lanes != 0) {
+          Cell last = whole;
+          last.source += tile.width() - lanes, last.target += tile.width() - lanes;
+          last.loops[kAxes].count = 1;
+          visit(last);
+        }
       }
 }
 

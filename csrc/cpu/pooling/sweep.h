@@ -18,8 +18,9 @@ struct Cell {
   Lookahead* lookahead;  // null if there is nothing to fetch
 };
 
-void for_each_cell(Tile& tile, const Pass& pass, void (*visit)(const void* rule, Cell&),
-                   const void* rule);
+using Visit = void (*)(const void* rule, Cell&);
+// `spaced` gets the cells whose lanes lie apart, or are fewer than a vector's.
+void for_each_cell(Tile& tile, const Pass& pass, Visit adjacent, Visit spaced, const void* rule);
 
 template <int N, int Step, class Rule>
 __attribute__((noinline)) void visit_groups(const Rule& shared_rule, const Cell& shared_cell) {
@@ -66,27 +67,25 @@ __attribute__((noinline)) void visit_spaced(const Rule& shared_rule, const Cell&
 }
 
 // Calls rule(group) until every target has been in a group.
-template <class A, int Unroll = kUnroll, class Rule>
+template <class A, class Rule>
 void sweep(Tile& tile, const Pass& pass, const Rule& rule) {
   const auto visit = [](const void* erased, Cell& cell) {
     const Rule& rule = *static_cast<const Rule*>(erased);
     Loop& line = cell.loops[kAxes];
-    if constexpr (Unroll > 1) {
-      const int64_t unrolled = line.count / Unroll * Unroll;
-      if (unrolled > 0 && line.source_step == kLanes<A> && line.target_step == kLanes<A>)
-        visit_groups<Unroll, kLanes<A>>(rule, cell);
-      else if (unrolled > 0)
-        visit_groups<Unroll, 0>(rule, cell);
-      cell.source += unrolled * line.source_step;
-      cell.target += unrolled * line.target_step;
-      line.count -= unrolled;
-    }
+    const int64_t unrolled = line.count / kUnroll * kUnroll;
+    if (unrolled > 0 && line.source_step == kLanes<A> && line.target_step == kLanes<A>)
+      visit_groups<kUnroll, kLanes<A>>(rule, cell);
+    else if (unrolled > 0)
+      visit_groups<kUnroll, 0>(rule, cell);
+    cell.source += unrolled * line.source_step;
+    cell.target += unrolled * line.target_step;
+    line.count -= unrolled;
     if (line.count > 0) visit_groups<1, 0>(rule, cell);
   };
   const auto spaced = [](const void* erased, Cell& cell) {
     visit_spaced<A>(*static_cast<const Rule*>(erased), cell);
   };
-  for_each_cell(tile, pass, tile.is_spaced() ? +spaced : +visit, &rule);
+  for_each_cell(tile, pass, visit, spaced, &rule);
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::pooling

@@ -75,6 +75,7 @@ class Tile {
   int64_t pixels(Side side) const { return regions_[side].pixels(); }
   int64_t width() const { return regions_[kInput].width; }
   int64_t lanes() const { return regions_[kInput].lanes; }
+  int64_t value_bytes() const { return tiling_.value_bytes; }
   int64_t vector_lanes() const { return tiling_.vector_lanes; }
   // Whether a vector's lanes may lie apart.
   bool is_spaced() const { return vector_lanes() == 1 || tiling_.stages_only_outputs; }

@@ -5,7 +5,8 @@
 // that the lanes are planes or, where there are too few of those, equal bands of one plane.
 //
 // Where staging would mostly copy gaps or idle lanes, or outgrow the cache, `vector_lanes` is 1.
-// The tensors then stay in place, and a vector's lanes are neighbouring targets, however far apart.
+// The tensors then stay in place, and a vector's lanes are neighbouring targets, however far apart,
+// unless a pixel's channels fill a vector.
 // But a plane of very few windows has too few of those. The lanes are then planes again, and only
 // the outputs are staged.
 #pragma once

@@ -103,7 +103,7 @@ TORCHNNX_INLINE V compute(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) {
 // The last vector overlaps the one before it.
 template <Opcode kOpcode, class A>
 void loop(void* to, const void* a, const void* b, const void* c, int64_t count) {
-  const auto step = [&](int64_t i) __attribute__((always_inline)) {
+  const auto step = [&](int64_t i) TORCHNNX_INLINED {
     const auto at = [i](const void* row) { return load(static_cast<const A*>(row) + i); };
     store(static_cast<A*>(to) + i, compute<kOpcode>(at(a), at(b), at(c)));
   };

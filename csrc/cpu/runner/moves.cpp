@@ -18,7 +18,7 @@ TORCHNNX_INLINE To converted(From value) {
 template <class From, class To>
 TORCHNNX_INLINE void convert_run(const From* from, To* to, int64_t count) {
   constexpr int N = kBoth<From, To>;
-  const auto step = [&](int64_t i) __attribute__((always_inline)) {
+  const auto step = [&](int64_t i) TORCHNNX_INLINED {
     if constexpr (sizeof(From) == 1 && std::is_floating_point_v<To>)  // a step at a time is quicker
       store(to + i, convert<Vec<To, N>>(convert<Vec<int, N>>(load<From, N>(from + i))));
     else

@@ -37,21 +37,17 @@ struct Folding {
   template <int N>
   static void fold_rows(V (&totals)[N], const T* x, int64_t rows, int64_t pitch, int64_t width) {
     V own[N];
-    const auto each = [](auto body) __attribute__((always_inline)) {
-      TORCHNNX_UNROLL
-      for (int j = 0; j < N; ++j) body(j);
-    };
     if (rows > kChain) {
       fold_rows(totals, x, rows / 2, pitch, width);
       fold_rows(own, x + rows / 2 * pitch, rows - rows / 2, pitch, width);
-      return each([&](int j) { totals[j] = fold(totals[j], own[j]); });
+      return unroll<N>([&](int j) { totals[j] = fold(totals[j], own[j]); });
     }
-    each([&](int j) { own[j] = neutral(); });
+    unroll<N>([&](int j) { own[j] = neutral(); });
     if (N == 1 && width < L)
       for (; rows > 0; --rows, x += pitch) own[0] = fold(own[0], load_first(x, width));
     for (; rows > 0; --rows, x += pitch)
-      each([&](int j) { own[j] = fold(own[j], load(x + j * L)); });
-    each([&](int j) { totals[j] = own[j]; });
+      unroll<N>([&](int j) { own[j] = fold(own[j], load(x + j * L)); });
+    unroll<N>([&](int j) { totals[j] = own[j]; });
   }
 
   static void fold_columns(A* to, const T* x, int64_t rows, int64_t pitch, int64_t columns) {

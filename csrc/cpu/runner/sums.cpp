@@ -20,33 +20,29 @@ TORCHNNX_INLINE Vec<A> add_terms(A* to, const Term* terms, int term_count, void*
                                  int64_t at) {
   using V = Vec<A>;
   constexpr int L = kLanes<A>;
-  const auto each = [](auto body) __attribute__((always_inline)) {
-    TORCHNNX_UNROLL
-    for (int j = 0; j < N; ++j) body(j);
-  };
-  const auto plus_product = [](V sum, V a, V b) __attribute__((always_inline)) {
+  const auto plus_product = [](V sum, V a, V b) TORCHNNX_INLINED {
     return kWay == Way::unfused ? sum + a * b : fma(a, b, sum);
   };
   V sums[N];
   // Only a negative zero leaves the sign of a zero as it is.
-  each([&](int j) { sums[j] = splat<V>(kWay == Way::unfused ? -0.0 : 0.0); });
+  unroll<N>([&](int j) { sums[j] = splat<V>(kWay == Way::unfused ? -0.0 : 0.0); });
   for (const Term* term = terms; term != terms + term_count; ++term) {
     const V weight = splat<V>(sizeof(A) == 4 ? static_cast<A>(term->single) : term->weight);
     const A* lefts = static_cast<const A*>(values[term->left]) + at;
     asm("" : "+r"(lefts));  // an indexed address would cost a step more per load
     if (term->right == kNoValue) {
-      each([&](int j) { sums[j] = plus_product(sums[j], weight, load(lefts + j * L)); });
+      unroll<N>([&](int j) { sums[j] = plus_product(sums[j], weight, load(lefts + j * L)); });
       continue;
     }
     const A* rights = static_cast<const A*>(values[term->right]) + at;
     asm("" : "+r"(rights));
-    each([&](int j) {
+    unroll<N>([&](int j) {
       V left = weight * load(lefts + j * L), right = load(rights + j * L);
       if constexpr (kWay == Way::absorbing) absorb(term->absorbs, left, right);
       sums[j] = plus_product(sums[j], left, right);
     });
   }
-  each([&](int j) { store(to + at + j * L, sums[j]); });
+  unroll<N>([&](int j) { store(to + at + j * L, sums[j]); });
   // By halves: most sums have a few terms, and one chain of additions would take longer than they.
   return total_of<N>(sums);
 }
