@@ -23,6 +23,9 @@ LAYERS = [
     Layer((3, 36), (1, 4), 8, 9, 4, (1, 3), (4, 1), (2, 1), batch=9),
     Layer((308,), (1,), 14, 1, 8, stride=2, padding=2, batch=9),
     Layer((6, 6), (3, 3), 4, 60, 2, padding=1, batch=8),
+    # Chains of one channel, and of two, of which several are staged at once.
+    Layer((45, 130), (20, 15), 19, 2, stride=(20, 15), padding=(10, 7), batch=2),
+    Layer((14, 40), (11, 11), 11, 1, 2, padding=5, batch=2),
 ]
 
 CHANNELS = {

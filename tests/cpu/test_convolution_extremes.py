@@ -18,6 +18,10 @@ SCATTERED = [
     Layer((14, 31), (7, 10), 3, 20, 2, (1, 2), (1, 0), (2, 3), batch=3),
     Layer((6, 7, 9), (6, 7, 3), 24, 3, padding=(0, 0, 1), batch=3),
     Layer((20, 20), (19, 19), 1, 1, 5, batch=3),
+    Layer((12, 40), (12, 39), 19, 2, batch=2),
+    # One task, which the threads share in bands.
+    Layer((30, 31, 12), (29, 31, 3), 24, 3, padding=(1, 0, 1), batch=1),
+    Layer((90, 70), (44, 69), 8, 6, dilation=(2, 1), batch=1),
 ]
 
 
@@ -36,6 +40,15 @@ def test_a_scattered_data_gradient(isa, layer, layout, dtype):
     with threads(7):
         assert_same_bits(gradient(y), whole)
         assert_same_bits(gradient(y[-1:]), whole[-1:])
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_few_outputs_are_scattered_with_the_bits_of_many(isa, outputs, dtype):
+    y, weight = random(2, 8, 3, 2, dtype=dtype), random(8, 7, 12, 11, dtype=dtype)
+    y[:, outputs:] = 0
+    few = torchnnx.conv_data_grad(y[:, :outputs], weight[:outputs], (14, 12))
+    assert_same_bits(few, torchnnx.conv_data_grad(y, weight, (14, 12)))
 
 
 def test_a_scattered_transpose_adds_its_bias(isa):

@@ -66,7 +66,8 @@ struct Overlap {
 // Finds them once for a pair of boxes, and keeps them for the planes that follow.
 class Overlaps {
  public:
-  explicit Overlaps(const Window& window) : window_(window), list_(window.taps()) {}
+  Overlaps(const Window& window, bool lists_all)
+      : window_(window), list_(window.taps()), lists_all_(lists_all) {}
 
   void find(int64_t box, const Range (&inputs)[kAxes], const Range (&outputs)[kAxes]) {
     if (std::exchange(box_, box) == box) return;
@@ -76,9 +77,10 @@ class Overlaps {
       const Range d = readers(depth, i, inputs[0], outputs[0]);
       for (int64_t j = 0; j < height.kernel; ++j) {
         const Range h = readers(height, j, inputs[1], outputs[1]);
+        if (!lists_all_ && (d.size() == 0 || h.size() == 0)) continue;
         for (int64_t k = 0; k < width.kernel; ++k, ++next) {
           const Range w = readers(width, k, inputs[2], outputs[2]);
-          *next = {next - list_.data(), 0, 0, {}};
+          *next = {(i * height.kernel + j) * width.kernel + k, 0, 0, {}};
           if (d.size() == 0 || h.size() == 0 || w.size() == 0) continue;
           const int64_t row = depth.source(d.begin, i) * height.input + height.source(h.begin, j);
           *next = {next->tap,
@@ -88,14 +90,17 @@ class Overlaps {
         }
       }
     }
+    end_ = next;
   }
 
   const Overlap* begin() const { return list_.data(); }
-  const Overlap* end() const { return begin() + window_.taps(); }
+  const Overlap* end() const { return end_; }
 
  private:
   const Window& window_;
   cpu::Scratch<Overlap> list_;
+  const bool lists_all_;  // or may leave out taps without a pair
+  const Overlap* end_ = nullptr;
   int64_t box_ = -1;
 };
 
@@ -153,7 +158,7 @@ void for_each_box(const Context& context, const Window& window, const View& x, c
   // So that small boxes share their set-up, a task takes a few planes.
   const int64_t tasks = ceil_div(planes, kPlanesPerTask) * boxes.count();
   cpu::parallel(context, tasks, x.numel() + columns.numel(), [&](cpu::TaskQueue& queue) {
-    Overlaps overlaps(window);
+    Overlaps overlaps(window, field == &WindowAxis::output);
     queue.for_each([&](int64_t task) {
       Range box[kAxes], inputs[kAxes], outputs[kAxes];
       const int64_t index = task % boxes.count(), offset = boxes.get(index, box);

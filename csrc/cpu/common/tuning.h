@@ -149,7 +149,8 @@ constexpr double kMostPhases = 256, kLeastPadding = 1.5, kAddingCost = 6;
 // Order: a block of the filter.
 constexpr int64_t kLongRow = 32, kMostChannels = 32, kMostColumns = 1024, kPanelElements = 32768;
 
-constexpr int64_t kRows = 24;                                     // windows to a product
+constexpr int kFewOutputs = 4;  // whose products are added without being stored
+constexpr int64_t kRows = 24;   // windows to a product
 constexpr int64_t kEnoughWindows = 192, kTaskElements = 1 << 19;  // to a task
 constexpr int64_t kMostBufferBytes = 1 << 24;                     // unless one plane takes more
 }  // namespace scatter

@@ -118,8 +118,10 @@ class Worker {
   }
 
   void multiply_staged(const Task& task, A* sums) {
+    const A* staged = nullptr;
     for (int64_t input = 0; input < s.chunks * s.chunk; input += s.chunk) {
-      const A* staged = stage_.load(task.tile, s.source_channels(task, input));
+      staged = input % s.staged_inputs == 0 ? stage_.load(task.tile, s.source_channels(task, input))
+                                            : staged + s.chunk * s.layout.channel_stride;
       for (int64_t g = 0; g < task.groups.count; ++g)
         multiply_chunk(staged + g * s.inputs * s.layout.channel_stride, task.groups.first + g,
                        task.outputs, input, sums + g * s.outputs * sum_channel_stride_);

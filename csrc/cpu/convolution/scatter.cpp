@@ -4,6 +4,7 @@
 
 #include "cpu/common/product.h"
 #include "cpu/convolution/correlation.h"
+#include "cpu/convolution/lanes.h"
 #include "cpu/threads.h"
 
 namespace torchnnx::TORCHNNX_ISA::convolution {
@@ -11,8 +12,16 @@ namespace {
 
 using namespace tuning::scatter;
 
-// A task owns some samples and channels of x. It takes a block of taps at a time and, within that,
-// the windows in order, so an element's sum follows the blocks, and those the geometry alone.
+// The outermost axis of x that can be cut into bands.
+int banded_axis(const Window& window) {
+  int axis = 0;
+  while (axis < kAxes - 1 && window.axis[axis].input == 1) ++axis;
+  return axis;
+}
+
+// A task owns some samples and channels of x, or a band of those. It takes a block of taps at a
+// time and, within that, the windows in order, so an element's sum follows the blocks, and those
+// the geometry alone.
 struct Blocks {
   int64_t channels;
   PerAxis taps;
@@ -55,7 +64,9 @@ class Scatterer {
   }
 
   // `inputs` count from the group's first channel, which is `first_input` of x.
-  void run(Range samples, int64_t group, int64_t first_input, Range inputs, const A* bias) {
+  void run(Range samples, int64_t group, int64_t first_input, Range inputs, Range band,
+           const A* bias) {
+    band_ = band;
     channels_ = inputs.count;
     const Point windows{samples.count, y_.size[2], y_.size[3], y_.size[4]};
     Point strides = dense_strides(windows, 1);
@@ -69,8 +80,9 @@ class Scatterer {
     const int64_t corner = offset_of(x_, {samples.first}, channel);
     sums_ = in_place_ ? x_.as<A>() + corner : buffer_.data();
     if (in_place_) strides_[0] = x_.stride[0];
+    const int64_t slice = strides_[1 + banded_];
     for (int64_t sample = 0; sample < samples.count; ++sample)
-      repeat(bias + channel, sums_ + sample * strides_[0], x_.pixels() * channels_);
+      repeat(bias + channel, sums_ + sample * strides_[0] + band.first * slice, band.count * slice);
 
     int64_t blocks = 1;
     for (int a = 0; a < kAxes; ++a) blocks *= ceil_div(window_.axis[a].kernel, blocks_.taps[a]);
@@ -78,15 +90,28 @@ class Scatterer {
       int64_t digits = block;
       for (int a = kAxes - 1; a >= 0; --a)
         taps_[a] = take_block(digits, window_.axis[a].kernel, blocks_.taps[a]);
+      if (!reaches_band()) continue;
       pack(group, inputs.first);
-      for (int64_t first = 0; first < volume(windows); first += kRows)
-        add_windows({first, std::min(kRows, volume(windows) - first)});
+      const int64_t count = volume(windows);
+      if (outputs_ <= kFewOutputs)
+        with_constant<kFewOutputs>(outputs_,
+                                   [&](auto few) { add_directly<decltype(few)::value>(count); });
+      else
+        for (int64_t first = 0; first < count; first += kRows)
+          add_windows({first, std::min(kRows, count - first)});
     }
     if (!in_place_) write_box(x_, corner, sums_, box_of(x_, image, channels_, strides_, 1));
   }
 
  private:
   static constexpr int64_t L = kLanes<A>;
+
+  bool reaches_band() const {
+    const WindowAxis& axis = window_.axis[banded_];
+    const Range taps = taps_[banded_];
+    return axis.source(0, taps.first) < band_.first + band_.count &&
+           axis.source(axis.output - 1, taps.first + taps.count - 1) >= band_.first;
+  }
 
   void repeat(const A* pixel, A* to, int64_t count) const {
     if (count > 0) std::copy_n(pixel, channels_, to);
@@ -107,11 +132,33 @@ class Scatterer {
                     {pitch_, in_panel_[1], in_panel_[2], in_panel_[3]}, 1));
   }
 
+  // Where a window's cotangents begin.
+  int64_t cotangent_of(int64_t window) const {
+    return window / y_.pixels() * outputs_ * y_.pixels() + window % y_.pixels();
+  }
+
+  // So short a product is not worth storing. Its chains are those of `multiply`.
+  template <int kOutputs>
+  void add_directly(int64_t windows) {
+    const A* const panel = panel_.data();
+    const int64_t pitch = pitch_;
+    for (int64_t window = 0; window < windows; ++window) {
+      A factors[kOutputs];
+      for (int o = 0; o < kOutputs; ++o) factors[o] = cotangent_[cotangent_of(window) + depth_[o]];
+      add_window(window, [=](int64_t at, auto sum) {
+        using V = decltype(sum);
+        TORCHNNX_UNROLL
+        for (int o = 0; o < kOutputs; ++o)
+          sum = fma(splat<V>(factors[o]), load<A, kWidth<V>>(panel + o * pitch + at), sum);
+        return sum;
+      });
+    }
+  }
+
   void add_windows(Range windows) {
-    const int64_t pixels = y_.pixels(), step = panel_columns(Form::scalar_by_vector, columns_);
+    const int64_t step = panel_columns(Form::scalar_by_vector, columns_);
     int64_t rows[kRows];
-    for (int64_t i = 0, at = windows.first; i < windows.count; ++i, ++at)
-      rows[i] = at / pixels * outputs_ * pixels + at % pixels;
+    for (int64_t i = 0; i < windows.count; ++i) rows[i] = cotangent_of(windows.first + i);
     Product<A> p;
     p.table = cotangent_.data();
     p.rows = rows;
@@ -129,43 +176,49 @@ class Scatterer {
         multiply(Form::scalar_by_vector, p);
       }
     for (int64_t i = 0; i < windows.count; ++i)
-      add_window(windows.first + i, &products_[i * pitch_]);
+      add_window(windows.first + i, [terms = &products_[i * pitch_]](int64_t at, auto zeros) {
+        return load<A, kWidth<decltype(zeros)>>(terms + at);
+      });
   }
 
-  void add_window(int64_t index, const A* terms) {
-    int64_t count[kAxes], step[kAxes], at = 0;
+  // terms(place in the panel's row, a vector of zeros) gives as many as that vector has lanes.
+  template <class Terms>
+  void add_window(int64_t index, const Terms terms) {
+    int64_t count[kAxes], step[kAxes], at = 0, first_term = 0;
     for (int a = kAxes - 1; a >= 0; --a) {
       const WindowAxis& axis = window_.axis[a];
       const int64_t o = take_block(index, axis.output, 1).first;
-      const TapRange real = taps_within(axis, o, 0, axis.input);
+      const Range owned = a == banded_ ? band_ : Range{0, axis.input};
+      const TapRange real = taps_within(axis, o, owned.first, owned.first + owned.count);
       const int64_t first = std::max(real.begin, taps_[a].first);
       count[a] = std::min(real.end, taps_[a].first + taps_[a].count) - first;
       if (count[a] <= 0) return;
       step[a] = count[a] > 1 ? axis.dilation * strides_[1 + a] : channels_;
       at += axis.source(o, first) * strides_[1 + a];
-      terms += (first - taps_[a].first) * in_panel_[1 + a];
+      first_term += (first - taps_[a].first) * in_panel_[1 + a];
     }
     const int64_t run = step[2] == channels_ ? std::exchange(count[2], 1) * channels_ : channels_;
     A* const corner = &sums_[index * strides_[0] + at];
     for (int64_t d = 0; d < count[0]; ++d)
       for (int64_t h = 0; h < count[1]; ++h)
         for (int64_t w = 0; w < count[2]; ++w)
-          add_run(corner + d * step[0] + h * step[1] + w * step[2],
-                  terms + dot({0, d, h, w}, in_panel_), run);
+          add_run(corner + d * step[0] + h * step[1] + w * step[2], terms,
+                  first_term + dot({0, d, h, w}, in_panel_), run);
   }
 
-  static TORCHNNX_INLINE void add_run(A* sums, const A* terms, int64_t count) {
+  template <int N = L, class Terms>
+  static TORCHNNX_INLINE void add_run(A* sums, const Terms& terms, int64_t first, int64_t count) {
     int64_t i = 0;
-    for (; i + L <= count; i += L) store(sums + i, load(sums + i) + load(terms + i));
-    if constexpr (L > 4)
-      for (; i + 4 <= count; i += 4) store(sums + i, load<A, 4>(sums + i) + load<A, 4>(terms + i));
-    for (; i < count; ++i) sums[i] += terms[i];
+    for (; i + N <= count; i += N)
+      store(sums + i, load<A, N>(sums + i) + terms(first + i, Vec<A, N>{}));
+    if constexpr (N > 1) add_run<(N > 4 ? 4 : 1)>(sums + i, terms, first + i, count - i);
   }
 
   const Window& window_;
   const View &y_, &weight_, &x_;
   const Blocks& blocks_;
   const int64_t outputs_;
+  const int banded_ = banded_axis(window_);
   const bool in_place_ = blocks_.sums_in<A>(x_);
   const int64_t pitch_ = pitch_for<A>(
       round_up(blocks_.channels * blocks_.taps[0] * blocks_.taps[1] * blocks_.taps[2], L));
@@ -175,7 +228,7 @@ class Scatterer {
 
   A* sums_ = nullptr;
   int64_t channels_ = 0, columns_ = 0;
-  Range taps_[kAxes];
+  Range band_, taps_[kAxes];
   Point strides_, in_panel_;  // of a pixel in the sums, and of a tap in the panel
 };
 
@@ -199,6 +252,9 @@ void scatter(const Context& context, const Convolution& convolution, const View&
   const int64_t groups = convolution.groups, inputs = x.channels() / groups,
                 outputs = y.channels() / groups;
   Blocks blocks(convolution.window, inputs, outputs);
+  // One channel at a time would be copied element by element.
+  if (blocks.channels == 1 && runs_along_channels(x))
+    blocks.channels = even_part(inputs, tuned::kWideInputs);
   // Large planes go fewer at a time. The blocks of taps stay, and with them the order of the sums.
   while (blocks.channels > 1 && !blocks.sums_in<A>(x) &&
          x.pixels() * blocks.channels > kMostBufferBytes / int64_t{sizeof(A)})
@@ -211,12 +267,18 @@ void scatter(const Context& context, const Convolution& convolution, const View&
                            ceil_div<int64_t>(x.batch() * parts, context.threads)}));
   const ChannelValues<A> biases(bias, x.channels());
   const double cycles = x.numel() + 1.0 * y.numel() * inputs * weight.pixels() / kLanes<A>;
-  cpu::parallel(context, parts * ceil_div(x.batch(), samples), cycles, [&](cpu::TaskQueue& queue) {
+  const int64_t tasks = parts * ceil_div(x.batch(), samples);
+  const int64_t length = convolution.window.axis[banded_axis(convolution.window)].input;
+  const int64_t bands = blocks.sums_in<A>(x)
+                            ? ceil_div<int64_t>(cpu::useful_threads(context, length, cycles), tasks)
+                            : 1;
+  cpu::parallel(context, tasks * bands, cycles, [&](cpu::TaskQueue& queue) {
     Scatterer<A> scatterer(convolution.window, y, weight, x, blocks, outputs, samples);
     queue.for_each([&](int64_t task) {
+      const Range band = part_of(length, bands, take_block(task, bands, 1).first);
       const Range channels = take_block(task, inputs, blocks.channels);
       const int64_t group = take_block(task, groups, 1).first;
-      scatterer.run(take_block(task, x.batch(), samples), group, group * inputs, channels,
+      scatterer.run(take_block(task, x.batch(), samples), group, group * inputs, channels, band,
                     biases.data());
     });
   });

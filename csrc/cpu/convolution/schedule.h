@@ -48,12 +48,18 @@ struct Schedule {
   const int64_t panel = panel_size();
   const int64_t chunk = chain_inputs(inputs, ceil_div(taps, c.phase_count()));
   const int64_t chunks = std::max<int64_t>(ceil_div(inputs, chunk), 1);
+  // Very few channels would be picked from their pixels one by one, so several chunks are staged.
+  const int64_t staged_inputs = planar && runs_along_channels(c.source)
+                                    ? chunk * std::min(chunks, ceil_div(tuned::kWideInputs, chunk))
+                                    : chunk;
   const int64_t group_block = group_block_size();
   int64_t output_block =
       depthwise
           ? panel
           : even_part(outputs, planar ? tuned::kPlanarOutputBlock : tuned::kOutputBlock, panel);
-  const int64_t staged_channels = unpadded ? 0 : depthwise ? output_block : group_block * chunk;
+  const int64_t staged_channels = unpadded    ? 0
+                                  : depthwise ? output_block
+                                              : group_block * staged_inputs;
   const double cycles;
   const int threads;
   const Tiling tiling = make_tiling();
@@ -88,7 +94,7 @@ struct Schedule {
   Range source_channels(const Task& task, int64_t input) const {
     if (depthwise) return task.outputs;
     return {task.groups.first * inputs + input,
-            (task.groups.count - 1) * inputs + chunk_width(input)};
+            (task.groups.count - 1) * inputs + std::min(staged_inputs, inputs - input)};
   }
   Range result_channels(const Task& task) const {
     return {task.groups.first * outputs + task.outputs.first,
