@@ -57,10 +57,10 @@ if(cuda_problem STREQUAL "")
   set(CMAKE_CUDA_HOST_COMPILER ${host_compiler})
   set(CMAKE_CUDA_ARCHITECTURES ${architectures})
   enable_language(CUDA)
-  set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG") # for the host code, which only plans launches
 
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
-  add_binary(_cuda csrc/bindings/cuda_backend.cpp ${cuda_sources})
+  add_binary(_cuda $<TARGET_OBJECTS:bindings> csrc/bindings/cuda_backend.cpp ${cuda_sources})
   set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
                         CUDA_VISIBILITY_PRESET hidden)
   set(device_flags --expt-relaxed-constexpr --fmad=false -Xcompiler=-Wall,-Wextra)

@@ -4,6 +4,11 @@
 #include "bindings/tensor.h"
 #include "core/kernels.h"
 
+namespace torchnnx::bindings {
+// Adds every function to a backend's module. It is compiled once for all of them.
+void fill_module(py::module_& module);
+}  // namespace torchnnx::bindings
+
 namespace torchnnx::bindings::backend {
 
 // The DLPack device type that the kernels read.

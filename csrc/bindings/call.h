@@ -104,9 +104,13 @@ class Call {
   // Calls kernel(context, arguments...) without the GIL, or records that call for a plan.
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, const Arguments&... arguments) const {
-#ifdef TORCHNNX_HAS_RUNNER
     if (recordings_) return record(py::cast(checked_), kernel, arguments...);
-#endif
+    launch_now(kernel, arguments...);
+  }
+
+  // For a kernel that no plan has.
+  template <class Kernel, class... Arguments>
+  void launch_now(Kernel kernel, const Arguments&... arguments) const {
     const Context context = backend::context_for(lead_);
     const py::gil_scoped_release released;
     kernel(context, arguments...);

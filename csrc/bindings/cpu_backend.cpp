@@ -77,3 +77,5 @@ void bind(py::module_& module) {
 }
 
 }  // namespace torchnnx::bindings::backend
+
+PYBIND11_MODULE(TORCHNNX_MODULE, module) { torchnnx::bindings::fill_module(module); }

@@ -1,4 +1,4 @@
-// The Python module. Each backend compiles this same file; results come first in every signature.
+// What every backend's module has. Results come first in every signature.
 #include "bindings/activation.h"
 #include "bindings/attention.h"
 #include "bindings/columns.h"
@@ -21,8 +21,7 @@
   }
 #define TORCHNNX_BIND_FAMILY(family, LIST) LIST(TORCHNNX_BIND, TORCHNNX_BIND)
 
-PYBIND11_MODULE(TORCHNNX_MODULE, module) {
-  using namespace torchnnx::bindings;
+void torchnnx::bindings::fill_module(py::module_& module) {
   connect_to_torch();
   backend::bind(module);
   TORCHNNX_OP_FAMILIES(TORCHNNX_BIND_FAMILY)

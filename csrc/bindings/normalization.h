@@ -38,7 +38,7 @@ void normalize(const std::array<OptionalTensor, 4>& results, const OptionalTenso
   op.dtype = x.dtype, op.eps = eps;
   op.blocks = blocks, op.rows = rows, op.columns = columns, op.width = width, op.repeat = repeat;
 
-  const DType wide = x.dtype == DType::float64 ? x.dtype : DType::float32;
+  const DType wide = accumulator_of(x.dtype);
   const auto data = [&](const OptionalTensor& tensor, const char* name, DType dtype,
                         int64_t count) {
     if (!tensor) return static_cast<void*>(nullptr);

@@ -7,10 +7,6 @@
 
 namespace torchnnx::bindings {
 
-constexpr DType accumulator_of(DType dtype) {
-  return dtype == DType::float64 ? dtype : DType::float32;
-}
-
 // A (N, C, *output, taps) tensor that belongs to the image x.
 inline cuda::Columns columns_of(const Call& call, Tensor tensor, const Window& window,
                                 const View& x, DType dtype) {
@@ -35,7 +31,8 @@ inline void unfold(const Tensor& columns, const Tensor& x, const Numbers& number
   call.require_floating();
   const Window window = call.window(numbers);
   const View image = call.view(x, "x", window, &WindowAxis::input);
-  call.run(columns, cuda::unfold, window, image, columns_of(call, columns, window, image, x.dtype));
+  if (columns.numel() > 0)
+    call.launch_now(cuda::unfold, window, image, columns_of(call, columns, window, image, x.dtype));
 }
 
 inline void fold(const Tensor& x, const Tensor& columns, const OptionalTensor& bias,
@@ -44,8 +41,10 @@ inline void fold(const Tensor& x, const Tensor& columns, const OptionalTensor& b
   call.require_floating();
   const Window window = call.window(numbers);
   const View image = call.view(x, "x", window, &WindowAxis::input);
-  call.run(x, cuda::fold, window, columns_of(call, columns, window, image, accumulator_of(x.dtype)),
-           call.per_channel(bias, "bias", image.channels()), image);
+  if (x.numel() > 0)
+    call.launch_now(cuda::fold, window,
+                    columns_of(call, columns, window, image, accumulator_of(x.dtype)),
+                    call.per_channel(bias, "bias", image.channels()), image);
 }
 
 // Without an activation, `name` is None.
@@ -75,8 +74,9 @@ inline void finish(const Tensor& y, const OptionalTensor& z, const Tensor& sums,
                  "must have the strides of y");
     epilogue.pre_activation = view.data;
   }
-  call.run(y, cuda::finish, epilogue, like_y(sums, "sums", accumulator_of(y.dtype)),
-           call.per_channel(bias, "bias", result.channels()), result);
+  if (y.numel() > 0)
+    call.launch_now(cuda::finish, epilogue, like_y(sums, "sums", accumulator_of(y.dtype)),
+                    call.per_channel(bias, "bias", result.channels()), result);
 }
 
 inline void bind_products(py::module_& module) {

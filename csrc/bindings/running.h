@@ -1,7 +1,7 @@
 // Python's entry to the CUDA kernel that updates a norm's running statistics.
 #pragma once
 
-#include "bindings/products.h"
+#include "bindings/activation.h"
 #include "cuda/normalization/normalization.h"
 
 namespace torchnnx::bindings {
@@ -19,7 +19,7 @@ inline void update_running(const Tensor& mean, const Tensor& variance, const Ten
     call.per_channel(*running, "a running statistic", statistics.sizes[2]);
     require_contiguous(call, *running, "a running statistic");
   }
-  call.launch(
+  call.launch_now(
       cuda::update_running,
       cuda::RunningStatistics{mean.dtype, statistics.sizes[1], statistics.sizes[2], momentum,
                               correction, statistics.data, mean.data, variance.data});

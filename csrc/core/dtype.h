@@ -12,6 +12,11 @@ enum class DType { float64, float32, float16, bfloat16, boolean, uint8, int8, in
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::bfloat16; }
 
+// The type that sums are taken in.
+constexpr DType accumulator_of(DType dtype) {
+  return dtype == DType::float64 ? dtype : DType::float32;
+}
+
 constexpr int64_t size_of(DType dtype) {
   constexpr int64_t sizes[] = {8, 4, 2, 2, 1, 1, 1, 2, 4, 8};
   return sizes[static_cast<int>(dtype)];

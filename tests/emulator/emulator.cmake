@@ -21,7 +21,8 @@ endif()
 file(GLOB_RECURSE emulated_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
 set_source_files_properties(${emulated_sources} tests/emulator/faults.cu PROPERTIES LANGUAGE CXX)
 
-add_binary(_emulated csrc/bindings/cuda_backend.cpp ${emulated_sources})
+add_binary(_emulated csrc/bindings/module.cpp csrc/bindings/cuda_backend.cpp
+           ${emulated_sources})
 add_executable(faults tests/emulator/faults.cu)
 foreach(target _emulated faults)
   target_include_directories(${target} BEFORE PRIVATE tests/emulator)

@@ -64,7 +64,7 @@ TORCHNNX_INLINE void transpose_block(const From* from, int64_t from_row, To* to,
 // rows at a time, for the prefetcher; the buffer is in cache anyway.
 template <int N, int G, int Step, bool Reading, class From, class To>
 void transpose_plane(const From* from, To* to, Axis a, Axis b) {
-  const auto block = [&](int64_t i, int64_t j) __attribute__((always_inline)) {
+  const auto block = [&](int64_t i, int64_t j) TORCHNNX_INLINED {
     i = std::min(i, a.size - N);
     j = std::min(j, b.size - G);
     transpose_block<N, G, Step>(from + i * a.from + j * Step, a.from, to + i + j * b.to, b.to);

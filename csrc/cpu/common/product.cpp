@@ -69,7 +69,7 @@ void multiply_blocks(const Product<A>& p, int64_t first_row, int64_t blocks) {
     const int64_t* depth = p.depth;
     do {
       V sums[Rows][Columns], earlier[Rows][Columns];
-      const auto each = [](auto body) __attribute__((always_inline)) {
+      const auto each = [](auto body) TORCHNNX_INLINED {
         TORCHNNX_UNROLL
         for (int i = 0; i < Rows; ++i) {
           TORCHNNX_UNROLL
@@ -79,20 +79,25 @@ void multiply_blocks(const Product<A>& p, int64_t first_row, int64_t blocks) {
       const int64_t* const sum_end =
           is_short ? depth + std::min<int64_t>(kShortSum, depth_end - depth) : depth_end;
       for (bool is_first = true;; is_first = false) {
-        each([&](int i, int j) __attribute__((always_inline)) { sums[i][j] = V{}; });
+        each([&](int i, int j) TORCHNNX_INLINED { sums[i][j] = V{}; });
         const int64_t* const end =
             is_short ? depth + std::min<int64_t>(kShortChain, sum_end - depth) : sum_end;
+        // So large a block hides the loop's own steps, and is slow to compile four times.
+        if constexpr (Rows * Columns >= 18) {
+          for (; depth != end; ++depth, panel += panel_step)
+            add_term<F>(sums, rows, *depth, panel, column_step);
+        } else {
 #pragma GCC unroll 4
-        for (; depth != end; ++depth, panel += panel_step)
-          add_term<F>(sums, rows, *depth, panel, column_step);
-        if (!is_first)
-          each([&](int i, int j) __attribute__((always_inline)) { sums[i][j] += earlier[i][j]; });
+          for (; depth != end; ++depth, panel += panel_step)
+            add_term<F>(sums, rows, *depth, panel, column_step);
+        }
+        if (!is_first) each([&](int i, int j) TORCHNNX_INLINED { sums[i][j] += earlier[i][j]; });
         if (!is_short || depth == sum_end) break;
-        each([&](int i, int j) __attribute__((always_inline)) { earlier[i][j] = sums[i][j]; });
+        each([&](int i, int j) TORCHNNX_INLINED { earlier[i][j] = sums[i][j]; });
         asm volatile("" : "+m"(earlier));  // in memory, and not in the chain's registers
       }
 
-      const auto finish = [&](auto addend) __attribute__((always_inline)) {
+      const auto finish = [&](auto addend) TORCHNNX_INLINED {
         const int64_t step = kScalarPanel ? p.result_column_step : kLanes<A>;
         TORCHNNX_UNROLL
         for (int i = 0; i < Rows; ++i) {

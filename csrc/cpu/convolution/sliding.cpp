@@ -5,7 +5,11 @@
 namespace torchnnx::TORCHNNX_ISA::convolution {
 namespace {
 
-constexpr int kMostHeight = kRegisters > 16 ? 16 : 10;
+// Each height is compiled for each length of a run, so float64 gets just enough to hide latency.
+template <class A>
+constexpr int kMostHeight = sizeof(A) == 8    ? 8
+                            : kRegisters > 16 ? 16
+                                              : 10;
 
 template <class A, bool ScalarPanel, int Height>
 __attribute__((noinline)) void slide_block(const Product<A>& p, const Slide& slide, int64_t top) {
@@ -22,7 +26,7 @@ __attribute__((noinline)) void slide_block(const Product<A>& p, const Slide& sli
       for (const int64_t* depth = p.depth; depth != depth_end; ++run) {
         if (p.lookahead) p.lookahead->step();
         const A* const first = table + *depth;
-        with_constant<kLongestRun>(*run, [&](auto length) __attribute__((always_inline)) {
+        with_constant<kLongestRun>(*run, [&](auto length) TORCHNNX_INLINED {
           add_run<length, ScalarPanel>(sums, Rows<A>{first, table_step}, panel, panel_step);
         });
         depth += *run;
@@ -55,7 +59,7 @@ __attribute__((noinline)) void sum_block(const Product<A>& p, const Slide& slide
       const std::uint8_t* run = slide.runs;
       for (int64_t row = 0; row < p.row_count; row += *run++) {
         if (p.lookahead) p.lookahead->step();
-        with_constant<kLongestRun>(*run, [&](auto length) __attribute__((always_inline)) {
+        with_constant<kLongestRun>(*run, [&](auto length) TORCHNNX_INLINED {
           sum_run<length>(panel, Rows<A>{table + p.rows[row], table_step}, p.result + lane,
                           p.result_rows + row);
         });
@@ -68,7 +72,7 @@ __attribute__((noinline)) void sum_block(const Product<A>& p, const Slide& slide
 template <class A>
 void multiply_sliding(Form form, const Product<A>& product, const Slide& slide) {
   if (product.row_count <= 0) return;
-  for_each_block<kMostHeight>(slide.height, [&](auto height, int64_t top) {
+  for_each_block<kMostHeight<A>>(slide.height, [&](auto height, int64_t top) {
     if (form == Form::vector_by_scalar) return slide_block<A, true, height>(product, slide, top);
     slide_block<A, false, height>(product, slide, top);
   });
@@ -76,7 +80,7 @@ void multiply_sliding(Form form, const Product<A>& product, const Slide& slide) 
 
 template <class A>
 void sum_sliding(const Product<A>& product, const Slide& slide, const int64_t* panel_tops) {
-  for_each_block<kMostHeight>(slide.height, [&](auto height, int64_t top) {
+  for_each_block<kMostHeight<A>>(slide.height, [&](auto height, int64_t top) {
     sum_block<A, height>(product, slide, panel_tops, top);
   });
 }

@@ -47,7 +47,7 @@ struct Plane {
     TORCHNNX_UNROLL
     for (int i = 0; i < Rows + kSide - 1; ++i)
       rows[i] = top + i < 1 || top + i > height ? zeros : data + (top + i - 1) * width;
-    const auto at = [&](int64_t x, auto edge) __attribute__((always_inline)) {
+    const auto at = [&](int64_t x, auto edge) TORCHNNX_INLINED {
       begin(x);
       TORCHNNX_UNROLL
       for (int turn = 0; turn < kSide; ++turn) {

@@ -48,7 +48,7 @@ TORCHNNX_INLINE void for_each_run(const Stretch<A>& s, int64_t column, int64_t c
   const int64_t offset = column * s.column_step + channel;
   for (int i = 0, tap = 0; i < s.run_count; tap += s.runs[i++].length) {
     const auto& run = s.runs[i];
-    with_constant<kLongestUnpaddedRun>(run.length, [&](auto length) __attribute__((always_inline)) {
+    with_constant<kLongestUnpaddedRun>(run.length, [&](auto length) TORCHNNX_INLINED {
       if (run.is_newest)
         fetch<Height + length - 1>(run.from + offset, s.row_step, s.columns_ahead * s.column_step,
                                    channel);
@@ -67,10 +67,9 @@ __attribute__((noinline)) void multiply_stretch(const Stretch<A>& s, const A* we
       Vec<A> sums[Height];
       TORCHNNX_UNROLL
       for (int i = 0; i < Height; ++i) sums[i] = Vec<A>{};
-      for_each_run<Height>(s, column, c,
-                           [&](auto length, auto rows, int tap) __attribute__((always_inline)) {
-                             add_run<length, false>(sums, rows, weights + tap * pitch + c, pitch);
-                           });
+      for_each_run<Height>(s, column, c, [&](auto length, auto rows, int tap) TORCHNNX_INLINED {
+        add_run<length, false>(sums, rows, weights + tap * pitch + c, pitch);
+      });
       A* to = result.data + column * column_step + c;
       fetch<Height>(to, row_step, s.columns_ahead * column_step, c);
       const Vec<A> addend = load(start + c);
@@ -91,10 +90,9 @@ __attribute__((noinline)) void sum_stretch(const Stretch<A>& s, Pixels<const A> 
       Vec<A> held[Height];
       TORCHNNX_UNROLL
       for (int i = 0; i < Height; ++i) held[i] = y_rows(i);
-      for_each_run<Height>(s, column, c,
-                           [&](auto length, auto rows, int tap) __attribute__((always_inline)) {
-                             sum_run<length>(held, rows, sums + next, sum_rows + tap);
-                           });
+      for_each_run<Height>(s, column, c, [&](auto length, auto rows, int tap) TORCHNNX_INLINED {
+        sum_run<length>(held, rows, sums + next, sum_rows + tap);
+      });
     }
 }
 

@@ -48,7 +48,7 @@ TORCHNNX_INLINE void combine_block(To* to, const From* from, int64_t origin, int
   using V = Vec<A>;
   using tuning::resampling::kChain;
   constexpr int kVectors = std::max(N, 1);
-  const auto read = [&](int64_t tap, int i) __attribute__((always_inline)) {
+  const auto read = [&](int64_t tap, int i) TORCHNNX_INLINED {
     const From* const at = from + (taps.sources[tap] - origin) * step;
     return N > 0 ? load(at + i * kLanes<A>) : splat<V>(static_cast<A>(*at));
   };
@@ -73,8 +73,8 @@ TORCHNNX_INLINE void combine_block(To* to, const From* from, int64_t origin, int
 }
 
 template <class To, class From, class A>
-TORCHNNX_INLINE void combine(To* to, const From* from, int64_t origin, int64_t step, Taps<A> taps,
-                             int64_t run, A fill) {
+TORCHNNX_INLINE void combine_inline(To* to, const From* from, int64_t origin, int64_t step,
+                                    Taps<A> taps, int64_t run, A fill) {
   constexpr int64_t L = kLanes<A>;
   if (taps.count == 0) return fill_run(to, run, fill);
   if (run < L) {
@@ -87,6 +87,13 @@ TORCHNNX_INLINE void combine(To* to, const From* from, int64_t origin, int64_t s
     at = std::min(at, run - L);  // the last vector overlaps the one before
     combine_block<1>(to + at, from + at, origin, step, taps);
   }
+}
+
+// One copy serves the callers whose runs are long or rare.
+template <class To, class From, class A>
+__attribute__((noinline)) void combine(To* to, const From* from, int64_t origin, int64_t step,
+                                       Taps<A> taps, int64_t run, A fill) {
+  combine_inline(to, from, origin, step, taps, run, fill);
 }
 
 template <class To, class From>
@@ -142,8 +149,9 @@ void apply_map(To* to, const From* from, int64_t origin, const AxisMap<A>& map, 
     return combine_blocks<4>(to, from - origin * run, start, map.sources, map.weights,
                              outputs.count, run, A{});
   for (int64_t i = 0; i < outputs.count; ++i, ++start, to += run)
-    combine(to, from, origin, run,
-            Taps<A>{map.sources + *start, map.weights + *start, start[1] - *start}, run, A{});
+    combine_inline(to, from, origin, run,
+                   Taps<A>{map.sources + *start, map.weights + *start, start[1] - *start}, run,
+                   A{});
 }
 
 }  // namespace torchnnx::TORCHNNX_ISA::resampling

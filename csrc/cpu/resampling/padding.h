@@ -15,10 +15,10 @@ struct Lines {
 template <class To, class From, class A>
 void add_in_lines(To* to, const From* from, int64_t step, Taps<A> taps, int64_t run, Lines lines,
                   A fill) {
-  const auto each_line = [&](auto body) __attribute__((always_inline)) {
+  const auto each_line = [&](auto body) TORCHNNX_INLINED {
     for (int64_t i = 0; i < lines.count; ++i) body(to + i * lines.to_step, i * lines.from_step);
   };
-  const auto each_element = [&](auto value) __attribute__((always_inline)) {
+  const auto each_element = [&](auto value) TORCHNNX_INLINED {
     for (int64_t at = 0; at < run; ++at) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < lines.count; ++i)

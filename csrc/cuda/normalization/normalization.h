@@ -6,11 +6,6 @@
 
 namespace torchnnx::cuda {
 
-// Of the parameters and the statistics.
-inline DType wide_dtype(const Normalization& op) {
-  return op.dtype == DType::float64 ? op.dtype : DType::float32;
-}
-
 // The parameters' gradients, from operands that are aligned to packs. A second derivative needs the
 // (sum, group) projections, unless the statistics are fixed.
 void sum_parameters(const Context&, const Normalization&, const void* projections);

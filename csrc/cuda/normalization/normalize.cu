@@ -24,7 +24,8 @@ TORCHNNX_KERNEL void copy_units(const std::uint16_t* from, std::uint16_t* to, in
 // The packs decide the order of the sums, so an operand that does not start on one is copied. That
 // is rare: torch's allocator aligns every tensor.
 Normalization aligned_to_packs(const Context& context, Normalization op) {
-  if (op.columns * size_of(wide_dtype(op)) % kAccessBytes != 0) return op;  // no pack fits a row
+  if (op.columns * size_of(accumulator_of(op.dtype)) % kAccessBytes != 0)
+    return op;  // no pack fits a row
   const auto is_off = [](const void* data) {
     return !is_aligned(data, DType::uint8, kAccessBytes);
   };
@@ -40,7 +41,7 @@ Normalization aligned_to_packs(const Context& context, Normalization op) {
   for (const void** data : {&op.x, &op.cotangent, &op.direction})
     align(*data, op.blocks * op.rows * op.columns * size_of(op.dtype));
   for (const void** data : {&op.weight, &op.bias, &op.weight_direction, &op.bias_direction})
-    if (op.repeat == 1) align(*data, op.parameters() * size_of(wide_dtype(op)));
+    if (op.repeat == 1) align(*data, op.parameters() * size_of(accumulator_of(op.dtype)));
   return op;
 }
 
@@ -87,7 +88,7 @@ void run(const Context& context, const Normalization& op) {
   if (sums_again) return sum_parameters(context, op, arguments.projections);
   const auto add_blocks = [&](const A* sums, void* gradient) {
     if (sums != gradient)
-      add_chunks(context, wide_dtype(op), sums, op.blocks, op.parameters(), gradient);
+      add_chunks(context, accumulator_of(op.dtype), sums, op.blocks, op.parameters(), gradient);
   };
   add_blocks(arguments.weight_sums, op.weight_gradient);
   add_blocks(arguments.bias_sums, op.bias_gradient);

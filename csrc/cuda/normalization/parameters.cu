@@ -75,8 +75,8 @@ void run(const Context& context, const Normalization& op, const void* projection
          op.mode == NormMode::second ? sum_parameter_packs<A, L, NormMode::second>
                                      : sum_parameter_packs<A, L, NormMode::pullback>,
          chunks.grid<A, 2 * L>(), summing, chunks, weight, bias);
-  if (op.weight_gradient) weight.finish(context, wide_dtype(op));
-  if (op.bias_gradient) bias.finish(context, wide_dtype(op));
+  if (op.weight_gradient) weight.finish(context, accumulator_of(op.dtype));
+  if (op.bias_gradient) bias.finish(context, accumulator_of(op.dtype));
 }
 
 }  // namespace
