@@ -140,6 +140,7 @@ constexpr double kPixelTerm = 0.58, kPixelTermOfTwoLoads = 0.78;
 constexpr double kSum = 3;  // beginning and storing a vector of sums
 // Copies: a transposed vector, the start of a row, and a vector of a whole plane.
 constexpr double kTransposedVector = 3, kRow = 2, kPlaneIn = 1.5, kPlaneInAndOut = 2.2;
+constexpr double kCopy = 100;  // setting one up
 }  // namespace cycles
 }  // namespace convolution
 

@@ -42,6 +42,10 @@ Lanes choose_lanes(Algorithm algorithm, const Plan& plan, int64_t groups, const 
   const bool reuses_loads = outputs == 1 ? plan[1].taps.size() > 1 : !is_filter_gradient;
   double least = products(pixel_vectors, reuses_loads ? kPixelTerm : kPixelTermOfTwoLoads) +
                  moves(false, result.channels());
+  // Under a long stride, each tap of a row is staged by a copy of its own.
+  const int64_t copied = plan[0].positions() * plan[1].positions() * width *
+                         (runs_along_channels(source) ? tuned::kWideInputs : 1);
+  if (plan[2].step > 2) least += source_elements * kCopy / copied;
   const auto consider = [&](Lanes choice, double cycles) {
     if (cycles < least) best = choice, least = cycles;
   };

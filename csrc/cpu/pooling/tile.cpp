@@ -90,6 +90,7 @@ void* Tile::buffer(int64_t pixels, int64_t element_bytes) {
 void Tile::look_ahead(const View& tensor, Side side) {
   const Region& region = regions_[side];
   const int64_t bytes = size_of(tensor.dtype);
+  if (region.pixels() * region.lanes * bytes > kLargestBoxBytes) return;  // no cache would keep it
   for_each_stretch(region, [&](int64_t offset, int64_t count) {
     lookahead_.add(
         reinterpret_cast<std::uintptr_t>(tensor.data) + (offset + to_next_[side]) * bytes,

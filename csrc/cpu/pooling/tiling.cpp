@@ -4,6 +4,7 @@
 
 #include "cpu/common/tuning.h"
 #include "cpu/pooling/lanes.h"
+#include "cpu/scratch.h"
 
 namespace torchnnx::TORCHNNX_ISA::pooling {
 namespace {
@@ -61,7 +62,10 @@ Tiling::Tiling(const Window& window, const View& x, const View& y, Direction dir
   while (true) {
     groups_ = ceil_div(lanes_, group_lanes_);
     tasks_ = samples * groups_ * slots_[0] * slots_[1] * slots_[2];
-    if (threads == 1 || tasks_ >= 2 * threads || group_lanes_ == vector_lanes || vector_lanes == 1)
+    // Only an idle thread is worth sharing cache lines for.
+    const bool is_line = channels_last_ && group_lanes_ * value_bytes <= cpu::kCacheLine;
+    if (threads == 1 || tasks_ >= (is_line ? 1 : 2) * threads || group_lanes_ == vector_lanes ||
+        vector_lanes == 1)
       break;
     group_lanes_ = round_up(group_lanes_ / 2, vector_lanes);
   }
