@@ -20,8 +20,8 @@ Row: TypeAlias = Sequence[Tensor | None]
 
 def scattered(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     """The values where the flags are set, and None elsewhere."""
-    rest = iter(values)
-    return [next(rest) if flag else None for flag in flags]
+    rest = list(values)
+    return [rest.pop(0) if flag else None for flag in flags]
 
 
 def _present(row: Row) -> list[Tensor]:
