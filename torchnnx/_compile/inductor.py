@@ -49,6 +49,27 @@ def _mark(graph: Graph, inputs: list[Any]) -> None:
             internals_capture.mark_for_dynamo(tensor, axis, varies=is_symbolic(size))
 
 
+def _unshared(graph: Graph, inputs: list[Any], results: list[Any]) -> list[Any]:
+    """Inductor may return x itself for x + 0, and the caller is free to change a result."""
+
+    def address(tensor: Any) -> int:
+        is_dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided
+        return tensor.untyped_storage().data_ptr() if is_dense else 0
+
+    given = set(graph.inputs)
+    owners: dict[int, Value | None] = dict.fromkeys(map(address, inputs))
+    copies = {}
+    for i, (output, result) in enumerate(zip(graph.outputs, results, strict=True)):
+        if type(output) is not View or output.base in given or not (at := address(result)):
+            continue
+        if owners.setdefault(at, output.base) is not output.base:
+            if output.base not in copies:
+                copies[output.base] = result.untyped_storage().clone()
+            place = result.storage_offset(), result.shape, result.stride()
+            results[i] = result.new_empty(0).set_(copies[output.base], *place)
+    return results
+
+
 def by_inductor(graph: Graph) -> Callable[[list[Any]], list[Any]]:
     """Dynamo ends its graph at a check, so those on sizes come first, in plain Python."""
     first, untraced = _about_sizes(graph), torch.compiler.disable(check)
@@ -73,6 +94,6 @@ def by_inductor(graph: Graph) -> Callable[[list[Any]], list[Any]]:
         if not is_compiled:
             _mark(graph, inputs)
         results, is_compiled = compiled(inputs), True
-        return results
+        return _unshared(graph, inputs, results)
 
     return run
