@@ -159,6 +159,7 @@ add_by_name("attention-mask", attend, HEADS, HEADS, HEADS, (3, 3))
 add_by_name("attention-3-mask", attend, ROWS, ROWS, ROWS, (2, 4, 4))
 add_by_name("attention-wide-values", attend, HEADS, HEADS, (2, 4, 3, 5))
 add_by_name("attention-broadcast", attend, HEADS, (1, 4, 3, 2), (1, 4, 3, 2))
+add_by_name("attention-one-head", attend, HEADS, (2, 1, 3, 2), (2, 1, 3, 2))
 add_by_name("attention-dropout", without_any_drop, HEADS, HEADS, HEADS)
 add_by_name("attention-causal", lambda f, *x: f(*x, is_causal=True), HEADS, HEADS, HEADS)
 add_by_name(

@@ -178,6 +178,9 @@ CHECKPOINT_STEPS = [f"_checkpoint_without_reentrant_generator{end}" for end in (
 KEPT_IN_COPIES = "_user_preserved_attributes"
 # Whether CUDA's autocast runs `rms_norm` in float32. That of torch 2.11 leaves it alone.
 WIDENS_RMS_NORM = _has_kernel("aten::rms_norm", "AutocastCUDA")
+# What stock's fused attention takes: whether one head of keys for all queries, and which ranks.
+FUSES_SHARED_HEAD = bool(torch.__version__ >= "2.14")
+FUSED_RANKS = (3, 4) if torch.__version__ >= "2.14" else (4,)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 saved_tensor_hooks = functools.partial(_saved_tensor_hooks, True)  # the innermost pair, or None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchnnx._base.dtypes import accumulator
+from torchnnx._base.internals import FUSED_RANKS
 from torchnnx._core.declare import declare
 from torchnnx._core.op import Op
 from torchnnx._core.smooth import Derivative, Row, Smooth, scattered
@@ -18,7 +19,7 @@ from torchnnx._ops.attention.weighting import Weighting
 
 def _result(query: Tensor, value: Tensor) -> Tensor:
     """As in stock, heads that were split off a query's last axis join again without a copy."""
-    if query.ndim == 4 and query.shape[-1] == value.shape[-1]:
+    if query.ndim in FUSED_RANKS and query.shape[-1] == value.shape[-1]:
         return torch.empty_like(query)
     return query.new_empty(*query.shape[:-1], value.shape[-1])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchnnx._base.checks import check_companion, check_tensor, flag, number
 from torchnnx._base.dtypes import FLOATS, as_under_autocast, dtype_under_autocast
-from torchnnx._base.internals import autocast_enabled
+from torchnnx._base.internals import FUSED_RANKS, FUSES_SHARED_HEAD, autocast_enabled
 from torchnnx._core.gate import spared
 from torchnnx._core.remembered import remembered
 from torchnnx._core.restated import REVERSE, Restated, mapped
@@ -112,11 +112,13 @@ def _stock_fuses(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, is_grouped: bool
 ) -> bool:
     """Where stock does not fuse, its result is contiguous, and it saves none of the operands."""
-    if not query.ndim == key.ndim == value.ndim == 4:
+    rank = query.ndim
+    if not rank == key.ndim == value.ndim or rank not in FUSED_RANKS:
         return False
     if not query.is_cpu:
         return query.dtype is not torch.float64
-    leading = 1 if is_grouped else 2
+    shares_heads = is_grouped or (FUSES_SHARED_HEAD and key.shape[-3] == value.shape[-3] == 1)
+    leading = rank - 3 if shares_heads else rank - 2
     return (
         dropout == 0
         # This is the CPU's switch too. Dynamo cannot read it.
@@ -124,7 +126,7 @@ def _stock_fuses(
         and query.shape[:leading] == key.shape[:leading] == value.shape[:leading]
         and query.shape[-1] == value.shape[-1]
         and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
+        and (mask is None or (mask.ndim in (2, rank) and not mask.requires_grad))
     )
 
 
