@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.critic import make_images
-from support.helpers import random, saved_and_loaded
+from support.helpers import needs_torchscript, random, saved_and_loaded
 from support.mixed_model import is_accelerated, make_mixed, our_ops
 from torch import nn
 from torch.testing import assert_close
@@ -154,6 +154,7 @@ def test_coverage_is_sorted_by_time_and_folds_what_costs_nothing():
     ]
 
 
+@needs_torchscript
 def test_coverage_says_when_torchscript_hides_calls():
     module, function = torch.jit.script(nn.Tanh()), torch.jit.trace(torch.sin, random(2))
     before = vars(torch.ScriptMethod)["__call__"]

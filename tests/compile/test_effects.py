@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 import torch
 from support.compiled import compare, grads, rand, replays
-from support.helpers import mlp
+from support.helpers import mlp, needs_torchscript
 from torch import nn
 from torch.autograd import grad
 from torch.nn import functional
@@ -273,6 +273,7 @@ def test_grad_and_inference_modes(wrap):
         yield y, y.is_inference()
 
 
+@needs_torchscript
 @replays(count=1)
 def test_torchscript(wrap):
     scripted = torch.jit.script(mlp(3, 4, 1))

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.compiled import captures, grads, rand, replays
-from support.helpers import mlp, threads
+from support.helpers import mlp, needs_torchscript, threads
 from torch import nn
 from torch.autograd import grad
 from torch.overrides import TorchFunctionMode
@@ -54,6 +54,7 @@ def test_a_module_is_compiled_in_place():
     assert torchnnx.revert(model)(x).grad_fn.name() == "AddmmBackward0"
 
 
+@needs_torchscript
 @replays()
 def test_a_scripted_module(wrap):
     model = wrap(nn.Sequential(torch.jit.script(nn.Sequential(mlp(2, 3, 3), nn.Dropout()))))

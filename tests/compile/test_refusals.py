@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support.compiled import compare, grads, rand, replays
-from support.helpers import mlp
+from support.helpers import mlp, needs_torchscript
 
 import torchnnx
 
@@ -358,7 +358,9 @@ def as_numbers(x):
 @pytest.mark.parametrize(
     ("make", "refusal"),
     [
-        (lambda: torch.jit.script(as_numbers), "tolist() in TorchScript"),
+        pytest.param(
+            lambda: torch.jit.script(as_numbers), "tolist() in TorchScript", marks=needs_torchscript
+        ),
         (lambda: lambda x: lambda y=x * 2: y, "a new function"),
     ],
 )

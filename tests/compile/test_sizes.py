@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 from support.compiled import compare, grads, rand, replays
-from support.helpers import mlp
+from support.helpers import mlp, needs_torchscript
 from torch import func, nn
 from torch.autograd import grad
 from torch.nn import functional
@@ -109,6 +109,7 @@ def by_count(x):
     return x * x.size(0)
 
 
+@needs_torchscript
 @replays()
 def test_a_size_that_torchscript_has_read(wrap):
     f = wrap(torch.jit.script(by_count))

@@ -9,7 +9,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import Calling
+from support.helpers import Calling, needs_torchscript
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
@@ -216,6 +216,7 @@ def test_any_containers():
     assert "Cube" in message(f, batch, more=more, power=cube(2), forward=False)
 
 
+@needs_torchscript
 def test_a_scripted_module_is_widened_and_checked():
     model = nn.Sequential(nn.Linear(3, 3), torch.jit.script(nn.Linear(3, 2)), nn.Tanh())
     assert nx.check(model, torch.randn(4, 3), forward=False).rows

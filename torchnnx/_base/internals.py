@@ -134,7 +134,7 @@ pop_function_mode = _private("_C._pop_torch_function_stack")
 push_saved_tensor_hooks = _private("_C._autograd._push_saved_tensors_default_hooks")
 pop_saved_tensor_hooks = _private("_C._autograd._pop_saved_tensors_default_hooks")
 transform_level = _private("_C._functorch.maybe_current_level")
-scoped_generator = _private("utils._contextlib:_wrap_generator")  # as `no_grad` decorates one
+scoped_generator = _private("utils._contextlib:context_decorator")  # as `no_grad` decorates one
 _DefaultDeviceMode = _private("utils._device:DeviceContext")
 _any_global_hook = _private("nn.modules.module._has_any_global_hook")
 _private("nn.Module._call_impl")
