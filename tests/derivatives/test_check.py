@@ -276,3 +276,24 @@ def test_the_number_of_calls_does_not_grow_with_the_parameters():
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call(torch.rand(3))
+
+
+def test_a_rule_s_own_rounding_is_told_from_a_small_fault():
+    def square_with(error):
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x * x
+
+            @staticmethod
+            def backward(ctx, cotangent):
+                (x,) = ctx.saved_tensors
+                return 2 * x * cotangent * (1 + 1e-4 * error(x))
+
+        return Square.apply
+
+    x, options = torch.tensor([0.7], dtype=torch.float64), {"order": 1, "forward": False}
+    assert nx.check(square_with(lambda x: (1e12 * x).sin()), x, **options).rows
+    with pytest.raises(nx.DerivativeError, match="order 1"):
+        nx.check(square_with(torch.ones_like), x, **options)

@@ -17,6 +17,8 @@ _TOLERANCE = 1e-6
 _ROUNDING = 1e-14  # of a float64 result after a long computation
 _SIZE_OF_ZEROS = 1e-3  # what results that are all 0 are taken to be rounded from
 _NEARBY = 1e-3
+_JITTER = 1e-9  # moves a point enough to round differently, and too little to change a derivative
+_MOST_NOISE = 1e-3
 _MASKED = 1e8  # an argument's element beyond this stands for infinity, and stays
 
 
@@ -133,6 +135,22 @@ class Probe:
             return self.derivative(nesting)
         except Exception as error:
             return error
+
+    def allowing_for_noise(
+        self, nesting: Nesting, found: float | Exception, expected: Estimate
+    ) -> Estimate:
+        """An ill-conditioned rule can round worse than the differences. A fault is steady."""
+        if isinstance(found, Exception) or not expected.refutes(found):
+            return expected
+        if not abs(found - expected.value) <= _MOST_NOISE * abs(expected.value):
+            return expected
+        point, noise = self._point, 0.0
+        for k in (1, 2, 3):
+            self._point = [x * (1 + k * _JITTER) for x in point]
+            if isinstance(again := self.outcome(nesting), float):
+                noise = max(noise, abs(again - found))
+        self._point = point
+        return expected._replace(rounding=expected.rounding + noise)
 
     def estimate(self, lower: Nesting) -> Estimate:
         """The next order after `lower`: the first estimate that is sharp, or else the best."""

@@ -57,7 +57,8 @@ def _compared(probe: Probe, ways: list[Nesting]) -> list[Row]:
     """The reference differentiates the order below, which has passed, in reverse mode."""
     probe.value()
     expected = probe.estimate(Nesting(ways[0].modes[1:]))
-    return [Row(nesting, probe.outcome(nesting), expected) for nesting in ways]
+    outcomes = [(nesting, probe.outcome(nesting)) for nesting in ways]
+    return [Row(*each, probe.allowing_for_noise(*each, expected)) for each in outcomes]
 
 
 def _error(probe: Probe, row: Row, place: Place, table: Checked) -> DerivativeError:
