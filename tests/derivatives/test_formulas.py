@@ -19,6 +19,8 @@ def positive(a):
     return a @ a.mT + torch.eye(len(a))
 
 
+PLACES, WEIGHTS = index(1, 2), index(1, 2, 3).double()
+
 # Each takes two 3 x 3 matrices.
 CALLS = {
     "native_group_norm": lambda a, b: torch.native_group_norm(a[None], b[0], b[1], 1, 3, 3, 1, 0.1),
@@ -29,6 +31,12 @@ CALLS = {
     "complex slogdet": lambda a, b: linalg.slogdet(torch.complex(a, b)),
     "complex det": lambda a, b: torch.block_diag(a * 1j + b, b).det(),
     "solve from the right": lambda a, b: linalg.solve(a, b, left=False),
+    "complex det of one entry": lambda a, b: torch.complex(a, b)[:1, :1].det(),
+    "tensor_split by a tensor": lambda a, b: (a * b).tensor_split(PLACES, 1),
+    "binary_cross_entropy_with_logits": lambda a, b: [
+        F.binary_cross_entropy_with_logits(a, b.sigmoid(), **options)
+        for options in ({}, {"pos_weight": WEIGHTS}, {"weight": WEIGHTS, "reduction": "none"})
+    ],
     "tensorsolve": lambda a, b: linalg.tensorsolve(a[:, None], b[0]),
     "triangular_solve": lambda a, b: torch.triangular_solve(a, b, transpose=True),
     "cholesky_inverse": lambda a, b: linalg.cholesky(positive(a)).cholesky_inverse(),
@@ -76,3 +84,16 @@ def test_every_nesting_is_right(name):
 def test_the_helpers_take_the_activations_that_stock_cannot_nest(f):
     x = random(2, 4)
     assert nx.check(lambda x: nx.value_and_jvp(f, x, x.sin()), x, order=1).rows
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_complex_lu_solve(left, adjoint, size):
+    a, b = [torch.complex(*random(2, size, size)) for _ in range(2)]
+    factors, pivots = linalg.lu_factor(a)
+    with nx.accelerated():
+        rows = nx.check(
+            lambda lu, b: linalg.lu_solve(lu, pivots, b, left=left, adjoint=adjoint), factors, b
+        ).rows
+    assert rows

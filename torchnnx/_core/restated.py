@@ -55,7 +55,7 @@ def _grafted(value: Tensor, carrier: Tensor | None) -> Tensor:
     """The value and layout of the first, with the derivatives of the second."""
     if carrier is None or not (value.is_floating_point() or value.is_complex()):
         return value
-    carrier = carrier.where(carrier.isfinite(), 0)
+    carrier = carrier.where(carrier.detach().isfinite(), 0)
     return value - (carrier.detach() - carrier).to(value.dtype).reshape(value.shape)
 
 

@@ -60,7 +60,7 @@ def _det(input: Tensor) -> Tensor:
         largest = input.detach().abs().amax(axis, keepdim=True)
         largest = largest.where(largest > 0, 1)
         input, scale = input / largest, scale * largest.prod(-1).prod(-1)
-    u, values, vh = linalg.svd(input.detach().where(input.isfinite(), 0))
+    u, values, vh = linalg.svd(input.detach().where(input.detach().isfinite(), 0))
     turned = u.mH @ input @ vh.mH
     # With a still lower rank, every derivative up to the order `_EXPANDED` vanishes.
     is_regular = values[..., k - 1] > values[..., 0] * torch.finfo(input.dtype).eps
@@ -80,6 +80,22 @@ def _solve(
     is_vector = not is_matrix and (B.ndim == 1 or B.shape == input.shape[:-1])
     factors, rows, _ = linalg.lu_factor_ex(input)
     return linalg.lu_solve(factors, rows, B.unsqueeze(-1) if is_vector else B, left=left)
+
+
+@restates(FORWARD, linalg.lu_solve, only=lambda LU, **_: LU.is_complex())
+def _lu_solve(
+    LU: Tensor, pivots: Tensor, B: Tensor, left: bool = True, adjoint: bool = False
+) -> Tensor:
+    """Stock's backward pass makes views whose tangents fail an assertion."""
+    order, lower, upper = torch.lu_unpack(LU, pivots)
+    x = B if left else B.mH
+    if left == adjoint:
+        x = linalg.solve_triangular(upper.mH, x, upper=False)
+        x = order @ linalg.solve_triangular(lower.mH, x, upper=True)
+    else:
+        x = linalg.solve_triangular(lower, order.mT @ x, upper=False)
+        x = linalg.solve_triangular(upper, x, upper=True)
+    return x if left else x.mH
 
 
 @restates(FORWARD, linalg.tensorsolve)

@@ -54,6 +54,19 @@ def _binary_cross_entropy(
     return reduced(losses if weight is None else losses * weight, reduction)
 
 
+@restates(FORWARD, F.binary_cross_entropy_with_logits)
+def _binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Any = None,
+    reduction: str = "mean",
+    pos_weight: Any = None,
+) -> Tensor:
+    yes, no = [log_add(x, x.new_zeros(())) for x in (-input, input)]
+    losses = target * (yes if pos_weight is None else yes * pos_weight) + (1 - target) * no
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
 @restates(FORWARD, F.cosine_embedding_loss)
 def _cosine_embedding(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, reduction: str = "mean"

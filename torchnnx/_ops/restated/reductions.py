@@ -170,3 +170,13 @@ def _embedding_bag(
         rows = rows.where(ranks == first.gather(0, bags), 0)
     sizes = empty.scatter_add(0, bags, torch.ones_like(rows)).clamp(min=1) if mode == "mean" else 1
     return (empty.scatter_add(0, bags, rows) / sizes)[:count]
+
+
+def _has_tensor_of_places(tensor_indices_or_sections: Any = None, **_: Any) -> bool:
+    return isinstance(tensor_indices_or_sections, Tensor)
+
+
+@restates(FORWARD, "tensor_split", only=_has_tensor_of_places, alone=True)
+def _tensor_split(input: Tensor, tensor_indices_or_sections: Tensor, dim: int = 0) -> Any:
+    """Under a transform, stock cannot read the places from their tensor."""
+    return input.tensor_split(tensor_indices_or_sections.tolist(), dim)
