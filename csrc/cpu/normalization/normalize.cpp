@@ -197,19 +197,22 @@ class Worker {
   // next tile's operands, and those before it this tile's results. A part only streams through.
   // Where the last-level cache may hold it all, fetching only crowds the first level.
   void plan_prefetching(bool is_last) {
-    const auto fetch = [&](int first, int end, int64_t elements) {
-      const auto address = [&](int i) { return bit_cast<std::intptr_t>(patch.operands[i].data); };
-      patch.ahead = {};
-      for (int i = first, next = 0; i < end; ++i)
-        if (tensors_[i] && !buffers_[i])
-          patch.ahead[next++] = address(i) - address(kX) + elements * sizeof(A);
-    };
+    const bool streams = tiling_.parts > 1;
+    if (!streams && !is_large_) return;
     const int64_t next_tile =
         tiling_.group_tiles > 1 ? tiling_.tile_groups * op_.width : tiling_.tile_elements();
-    if (tiling_.parts > 1)
-      fetch(kX, kValue, tuning::normalization::kElementsAhead);
-    else if (is_large_)
-      is_last ? fetch(kX, kValue, next_tile) : fetch(kValue, kExponential, 0);
+    for (int i = 0; i < kExponential; ++i) {
+      const bool is_result = i >= kValue;
+      const bool fetches = streams ? is_last || !is_result : is_last != is_result;
+      const int64_t elements = streams     ? tuning::normalization::kElementsAhead
+                               : is_result ? 0
+                                           : next_tile;
+      const auto address = [&](int operand) {
+        return reinterpret_cast<std::intptr_t>(patch.operands[operand].data);
+      };
+      patch.ahead[i] =
+          fetches && !buffers_[i] ? address(i) - address(kX) + elements * sizeof(A) : 0;
+    }
   }
 
   const Normalization& op_;

@@ -124,8 +124,11 @@ TORCHNNX_INLINE Element<V> with_parameters(Read read) {
 
 template <class Pass, class A>
 TORCHNNX_INLINE void fetch_along_with(const A* x, const Ahead& ahead) {
-  constexpr int kOperandsRead = 1 + passes::kPulls<Pass::kMode> + passes::kPushes<Pass::kMode>;
-  unroll<kOperandsRead>([&](int i) TORCHNNX_INLINED { prefetch(x, ahead[i]); });
+  constexpr bool kPulls = passes::kPulls<Pass::kMode>, kPushes = passes::kPushes<Pass::kMode>;
+  constexpr bool kIsUsed[] = {true, kPulls, kPushes, kPushes || !kPulls, kPulls};
+  unroll<kExponential>([&](int i) TORCHNNX_INLINED {
+    if (kIsUsed[i]) prefetch(x, ahead[i]);
+  });
 }
 
 // One vector of elements, each operand's at `address(operand)`. The unused loads compile to

@@ -19,9 +19,8 @@ struct Rows {
 };
 
 enum Operand { kX, kCotangent, kDirection, kValue, kGradient, kExponential, kOperands };
-// The bytes from an element of x to what is prefetched along with it. A pass takes as many of
-// these as it reads tensors.
-using Ahead = std::array<int64_t, kValue>;
+// For each tensor, the bytes from an element of x to what is prefetched along with it.
+using Ahead = std::array<int64_t, kExponential>;
 enum Parameter { kWeight, kBias, kWeightDirection, kBiasDirection, kParameters };
 
 template <class A>
