@@ -33,6 +33,7 @@ void for_each_cell(Tile& tile, const Pass& pass, Visit adjacent, Visit spaced, c
       tile.is_spaced() && (tile.lanes() < lanes || pass.source.lane != 1 || pass.target.lane != 1);
   const Loop vectors = is_spaced ? Loop{tile.lanes(), pass.source.lane, pass.target.lane}
                                  : Loop{tile.width() / lanes, lanes, lanes};
+  const void* const streamed = tile.take_rows_to_fetch();
   const auto loop = [&](int a, const Run& run) {
     const AxisPlan& plan = *pass.plan[a];
     // A step that is never taken may be too large to compute.
@@ -62,7 +63,8 @@ void for_each_cell(Tile& tile, const Pass& pass, Visit adjacent, Visit spaced, c
                          pass.target.offset(d.target, h.target, w.target),
                          {loop(0, d), loop(1, h), loop(2, w), vectors},
                          {taps.data(), tap},
-                         tile.lookahead().is_idle() ? nullptr : &tile.lookahead()};
+                         tile.lookahead().is_idle() ? nullptr : &tile.lookahead(),
+                         streamed};
         visit(whole);
         // An odd number of channels ends on a vector that overlaps the one before it.
         if (!is_spaced && tile.width() % lanes != 0) {

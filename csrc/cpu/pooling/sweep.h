@@ -16,13 +16,24 @@ struct Cell {
   Loop loops[kAxes + 1];  // outermost first
   Taps taps;
   Lookahead* lookahead;  // null if there is nothing to fetch
+  const void* rows;      // the source, if each tap is to fetch ahead along its row
 };
+
+template <class A, int N, int Step>
+TORCHNNX_INLINE void fetch_along_rows(const A* rows, const Group<N, Step>& group) {
+  constexpr int kToALine = Step ? cpu::kCacheLine / kVectorBytes : 1;
+  for (const Tap& tap : group.taps) {
+    TORCHNNX_UNROLL
+    for (int i = 0; i < N; i += kToALine)
+      prefetch(rows + group.source(i, tap).offset, tuning::pooling::kBytesAhead);
+  }
+}
 
 using Visit = void (*)(const void* rule, Cell&);
 // `spaced` gets the cells whose lanes lie apart, or are fewer than a vector's.
 void for_each_cell(Tile& tile, const Pass& pass, Visit adjacent, Visit spaced, const void* rule);
 
-template <int N, int Step, class Rule>
+template <class A, int N, int Step, class Rule>
 __attribute__((noinline)) void visit_groups(const Rule& shared_rule, const Cell& shared_cell) {
   // Copies, which a store of bytes cannot be suspected of changing.
   const Rule rule = shared_rule;
@@ -37,7 +48,9 @@ __attribute__((noinline)) void visit_groups(const Rule& shared_rule, const Cell&
         int64_t target = cell.target + i * a.target_step + j * b.target_step + k * c.target_step;
         for (int64_t left = line.count; left >= N; left -= N) {
           if (N > 1 && cell.lookahead) cell.lookahead->step();
-          rule(Group<N, Step>{source, target, source_step, target_step, cell.taps});
+          const Group<N, Step> group{source, target, source_step, target_step, cell.taps};
+          if (N > 1 && cell.rows) fetch_along_rows(static_cast<const A*>(cell.rows), group);
+          rule(group);
           source += N * source_step, target += N * target_step;
         }
       }
@@ -74,13 +87,13 @@ void sweep(Tile& tile, const Pass& pass, const Rule& rule) {
     Loop& line = cell.loops[kAxes];
     const int64_t unrolled = line.count / kUnroll * kUnroll;
     if (unrolled > 0 && line.source_step == kLanes<A> && line.target_step == kLanes<A>)
-      visit_groups<kUnroll, kLanes<A>>(rule, cell);
+      visit_groups<A, kUnroll, kLanes<A>>(rule, cell);
     else if (unrolled > 0)
-      visit_groups<kUnroll, 0>(rule, cell);
+      visit_groups<A, kUnroll, 0>(rule, cell);
     cell.source += unrolled * line.source_step;
     cell.target += unrolled * line.target_step;
     line.count -= unrolled;
-    if (line.count > 0) visit_groups<1, 0>(rule, cell);
+    if (line.count > 0) visit_groups<A, 1, 0>(rule, cell);
   };
   const auto spaced = [](const void* erased, Cell& cell) {
     visit_spaced<A>(*static_cast<const Rule*>(erased), cell);

@@ -103,7 +103,11 @@ void* Tile::operand(const View& tensor, Side side, Role role, bool is_result) {
   const Region& region = regions_[side];
   if (region.pixels() == 0) return tensor.data;
   if (looks_ahead_ && !(is_result && streams_)) look_ahead(tensor, side);
-  if (!staged_[side]) return tensor.as<char>() + region.offset * size_of(tensor.dtype);
+  if (!staged_[side]) {
+    char* const corner = tensor.as<char>() + region.offset * size_of(tensor.dtype);
+    if (side == kInput && tiling_.fetching == Fetching::along_rows) rows_to_fetch_ = corner;
+    return corner;
+  }
   const bool values = role == Role::values;
   const Mover mover =
       values ? value_mover(tensor.dtype) : winner_mover(tensor.dtype, tiling_.value_bytes);
@@ -171,14 +175,13 @@ int Tile::separated_passes(Pass (&passes)[kAxes]) {
 
 void for_each_tile(const Context& context, const Window& window, const View& x, const View& y,
                    Direction direction, const std::function<void(Tile&)>& body) {
-  const bool outgrows_cache = x.numel() * size_of(x.dtype) > cached_bytes();
   const double cycles = 0.5 * x.numel() + y.numel() * (0.5 + 0.2 * window.taps());
   const Tiling tiling(window, x, y, direction,
                       cpu::useful_threads(context, context.threads, cycles));
   cpu::parallel(context, tiling.tasks(), cycles, [&](cpu::TaskQueue& queue) {
     Tile tile(tiling);
     queue.for_each([&](int64_t index) {
-      const bool looks_ahead = outgrows_cache && !tile.is_spaced() && index + 1 < tiling.tasks();
+      const bool looks_ahead = tiling.fetching == Fetching::next_task && index + 1 < tiling.tasks();
       const Task task = tiling.task(index), next = looks_ahead ? tiling.task(index + 1) : task;
       tile.begin(task, looks_ahead ? &next : nullptr);
       body(tile);

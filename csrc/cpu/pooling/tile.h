@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <utility>
 
 #include "cpu/pooling/staging.h"
 #include "cpu/pooling/tiling.h"
@@ -70,6 +71,8 @@ class Tile {
   }
 
   Lookahead& lookahead() { return lookahead_; }
+  // For the first pass alone: the input, if its rows are to be fetched as they are read.
+  const void* take_rows_to_fetch() { return std::exchange(rows_to_fetch_, nullptr); }
   const Window& window() const { return tiling_.window; }
   Span span(Side side, int axis) const { return plans_[axis].span[side]; }
   int64_t pixels(Side side) const { return regions_[side].pixels(); }
@@ -120,6 +123,7 @@ class Tile {
   bool looks_ahead_ = false, streams_ = false;
   int64_t to_next_[2];  // from this task's region to the next one's
   Lookahead lookahead_;
+  const void* rows_to_fetch_ = nullptr;
   cpu::Block buffers_[8];
   Result results_[2];
   int buffers_used_ = 0, results_used_ = 0;

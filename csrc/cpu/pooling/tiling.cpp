@@ -69,6 +69,11 @@ Tiling::Tiling(const Window& window, const View& x, const View& y, Direction dir
       break;
     group_lanes_ = round_up(group_lanes_ / 2, vector_lanes);
   }
+  if (x.numel() * size_of(x.dtype) <= cached_bytes()) return;
+  if (direction == Direction::forward && channels_last_ && !converts && groups_ == 1)
+    fetching = Fetching::along_rows;
+  else if (vector_lanes > 1 && !stages_only_outputs)
+    fetching = Fetching::next_task;
 }
 
 void Tiling::choose_boxes() {

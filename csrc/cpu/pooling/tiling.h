@@ -22,6 +22,10 @@ struct Task {
   bool staged;
 };
 
+// How an input that outgrows the cache is fetched early. Whole pixels that are read in place make
+// steady streams, and fetching those a task ahead only brings each line to the first level twice.
+enum class Fetching { none, next_task, along_rows };
+
 class Tiling {
  public:
   // `x` and `y` give the shapes, the layout and the dtype. No result depends on the cuts.
@@ -37,6 +41,7 @@ class Tiling {
   int64_t pixel_stride;
   bool converts;  // whether the tensors hold another type than that
   bool stages_only_outputs = false;
+  Fetching fetching = Fetching::none;
 
  private:
   void choose_boxes();
