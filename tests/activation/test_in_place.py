@@ -1,7 +1,12 @@
+import weakref
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 from support.activation_reference import FORMS
 from support.helpers import LAYOUTS, assert_same_derivatives, check_derivatives, laid_out, random
+from torch.autograd import grad
 from torch.func import jacfwd, jacrev, vmap
 from torch.utils.checkpoint import checkpoint
 
@@ -38,6 +43,35 @@ def test_gradcheck_on_a_view(name, part):
         return x * x
 
     check_derivatives(function, [random(2, 3, requires_grad=True)])
+
+
+@pytest.mark.parametrize("view", ["kept", "used and dropped", "dropped"])
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "elu", "tanh", "sigmoid", "silu"])
+def test_higher_orders_pass_through_a_changed_view_and_its_base_as_in_stock(name, view):
+    x = random(3, 4, requires_grad=True)
+
+    def by_results(overwrite):
+        results = [x * 2]
+        results.append(overwrite(results[0][1:, ::2]))
+        loss = (3 * results[view != "dropped"]).sum()
+        if view != "kept":
+            del results[1]
+        found = []
+        for _ in range(2):
+            loss = grad(loss, x, create_graph=True)[0].sin().sum()
+            found += grad(loss + 0 * results[0].sum(), [x, *results], None, True, allow_unused=True)
+        return found
+
+    stock = getattr(torch, f"{name}_", None) or partial(getattr(F, name), inplace=True)
+    ours = partial(getattr(torchnnx, name), inplace=True)
+    torch.testing.assert_close(by_results(ours), by_results(stock))
+
+
+def test_a_changed_view_is_freed_with_its_graph():
+    view = torchnnx.tanh((random(3, 4, requires_grad=True) * 2)[1:], inplace=True)
+    memory = weakref.ref(view.untyped_storage())
+    del view
+    assert memory() is None
 
 
 @pytest.mark.parametrize(

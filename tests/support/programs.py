@@ -262,5 +262,5 @@ def compare(seed, cases=TOP_LEVEL):
                 wanted = torch.zeros_like(got) if wanted is None else wanted
                 scale = max(1.0, float(wanted.detach().abs().max()))
                 torch.testing.assert_close(got, wanted, rtol=0, atol=1e-8 * scale)
-    except (AssertionError, RuntimeError) as error:
+    except Exception as error:
         raise AssertionError(f"program {seed}: {', '.join(stock.steps)}") from error

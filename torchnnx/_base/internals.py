@@ -75,6 +75,7 @@ without_autocast = _private("_C._DisableAutocast")
 without_function_modes = _private("_C.DisableTorchFunction")
 without_dispatch_modes = _private("_C._DisableTorchDispatch")
 is_view = _private("Tensor._is_view")
+base_of = _private("Tensor._base").__get__
 profiler_enabled = _private("_C._autograd._profiler_enabled")
 function_mode_enabled = _private("_C._is_torch_function_mode_enabled")
 function_mode_count = _private("_C._len_torch_function_stack")

@@ -17,6 +17,7 @@ from torchnnx._core.gate import DISPATCH, RECORD, RUN, make_gate, observed, way,
 from torchnnx._core.kinds import Fused
 from torchnnx._core.op import Op, Result
 from torchnnx._core.redirection import has_redirection, op_observer, without_redirection
+from torchnnx._core.written_view import being_written, record_write
 
 Fields = ParamSpec("Fields")
 
@@ -95,6 +96,7 @@ def in_place(declared: Any) -> Callable[..., Tensor]:
     def forward(ctx: Any, x: Tensor, *rest_and_input: Any) -> Tensor:
         args = (x if rest_and_input[-1] is None else rest_and_input[-1], *rest_and_input[:-1])
         ctx.mark_dirty(x)
+        ctx.written_view = being_written.get()
         nodes.save(ctx, declared(*args), args, x)
         if internals.in_dual_level():
             nodes.save_for_tangent(ctx, None)  # the result is not written yet
@@ -113,9 +115,9 @@ def in_place(declared: Any) -> Callable[..., Tensor]:
     def call(x: Tensor, *rest: Any, reads_input: bool) -> Tensor:
         # Recorded before it is written, so that a tensor which autograd refuses stays unchanged.
         if internals.in_dual_level() and internals.has_tangent((x,)):
-            record(x, *rest, x.clone())
+            record_write(record, x, *rest, x.clone())
         elif x.requires_grad and torch.is_grad_enabled():
-            record(x, *rest, x.clone() if reads_input else None)
+            record_write(record, x, *rest, x.clone() if reads_input else None)
         else:
             torch.autograd.graph.increment_version(x)
         untracked = x.data  # a write through it is not counted a second time

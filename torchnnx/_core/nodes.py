@@ -98,7 +98,10 @@ def function_of(
         if autocast_enabled():
             with internals.without_autocast():  # the forward pass has already chosen the dtype
                 return apply(ctx, *cotangents)
-        op, flags = restore(ctx, _saved_tensors(ctx)), ctx.needs_input_grad
+        saved = _saved_tensors(ctx)
+        if ctx.written_view and is_grad_enabled() and (written := ctx.written_view()):
+            saved = tuple(map(written.on_the_graph, saved))
+        op, flags = restore(ctx, saved), ctx.needs_input_grad
         if flags.count(True) > 1 and (is_grad_enabled() or not op.spares_asking(flags, present)):
             flags = pruning.needed(ctx)
         return op.backward(wanted_of(flags), *cotangents) + padding
@@ -119,7 +122,7 @@ def function_of(
     function = type(base)(f"torchnnx::{declared.__name__}", (base,), methods)
     node_class = internals.node_class_of(function)
     node_class.apply = internals.keep_dynamo_out(apply)
-    node_class.has_edge = False
+    node_class.has_edge, node_class.written_view = False, None
     return function
 
 

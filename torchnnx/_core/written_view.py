@@ -1,0 +1,53 @@
+"""Higher derivatives of an op that overwrites a view pass through that view, as in stock.
+
+torch gives a Function's saved result the Function's own node, which lies below the view's and its
+base's. A gradient by either would then lack a term.
+"""
+
+import contextvars
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from torchnnx._base import internals
+
+# For the Function's `forward`: nothing else can reach its node once that is wrapped for the base.
+being_written: contextvars.ContextVar[Any] = contextvars.ContextVar("being_written", default=None)
+
+
+class WrittenView:
+    """The view's node holds this. Every other reference is weak, or the graph would never go."""
+
+    def __init__(self, view: Tensor) -> None:
+        self._view, self._whole = weakref.ref(view), weakref.ref(internals.base_of(view))
+
+    def on_the_graph(self, saved: Tensor | None) -> Tensor | None:
+        view, whole = self._view(), self._whole()
+        if saved is None or whole is None or not internals.share_memory(whole, saved):
+            return saved
+        if view is not None and internals.share_memory(view, saved):
+            return view
+        if whole.dtype is not saved.dtype:
+            return saved
+        return self.held_by(whole.as_strided(saved.shape, saved.stride(), saved.storage_offset()))
+
+    def held_by(self, view: Tensor) -> Tensor:
+        if view.grad_fn is not None:
+            view.grad_fn.metadata[WrittenView] = self  # type: ignore[index]
+        return view
+
+
+def record_write(record: Callable[..., Any], x: Tensor, *rest: Any) -> None:
+    """`record(x, *rest)`, of a Function that changes x."""
+    if not internals.is_view(x) or internals.hooks_saved_tensors():
+        record(x, *rest)
+        return
+    written = WrittenView(x)
+    token = being_written.set(weakref.ref(written))
+    try:
+        record(x, *rest)
+    finally:
+        being_written.reset(token)
+    written.held_by(x)
