@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchnnx._base.dtypes import HALVES
 from torchnnx._compile.graph import Layout, Value, View
 from torchnnx._compile.lowering.builder import Builder, Operand, Rule, require
 from torchnnx._compile.lowering.terms import Scope, Term, formula
@@ -17,6 +18,8 @@ _MOST_FACTORS = 8  # of a whole power, each of which adds a rounding
 
 def _power(x: Term, exponent: Any) -> Any:
     require(type(exponent) in (int, float))
+    # Stock rounds some of these twice, and a norm's gradient would magnify the difference.
+    require(exponent != -0.5 or x.scope.layout.dtype not in HALVES)
     if abs(exponent) == 0.5:
         return x("sqrt") if exponent > 0 else 1 / x("sqrt")
     require(-3 < exponent <= _MOST_FACTORS and exponent == int(exponent))
