@@ -67,6 +67,16 @@ def test_higher_orders_pass_through_a_changed_view_and_its_base_as_in_stock(name
     torch.testing.assert_close(by_results(ours), by_results(stock))
 
 
+@pytest.mark.parametrize("cut", [torch.Tensor.detach_, lambda x: setattr(x, "data", x.data + 1)])
+def test_a_base_that_is_cut_off_later_changes_no_derivative(cut):
+    x = random(3, 4, requires_grad=True)
+    base = x * 2
+    losses = torchnnx.tanh(base[1:], inplace=True).sum(), (x * 2)[1:].tanh().sum()
+    cut(base)
+    seconds = [grad(grad(loss, x, create_graph=True)[0].sum(), x) for loss in losses]
+    torch.testing.assert_close(*seconds)
+
+
 def test_a_changed_view_is_freed_with_its_graph():
     view = torchnnx.tanh((random(3, 4, requires_grad=True) * 2)[1:], inplace=True)
     memory = weakref.ref(view.untyped_storage())

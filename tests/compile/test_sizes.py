@@ -40,6 +40,8 @@ FUNCTIONS = {
     "writes": written,
     "sizes in results": lambda x: (x * 2).sum() * (2 if isinstance(x.shape[0], int) else 3),
     "integer padding": lambda x: x.sin() * functional.pad(x.long().t(), (0, 1)).t()[1:],
+    "a changed view": lambda x: (x * 2)[1:, ::2].tanh_(),
+    "a changed view that is used": lambda x: (y := x * 2)[1:].sigmoid_().sum() * y,
     "einsum": lambda x: torch.einsum("ni,nj,ij->n", x, x, TABLE[:9].view(3, 3)),
     "distribution": lambda x: torch.distributions.Normal(x, 2.0).log_prob(x * x),
     "an op without a rule for sizes": lambda x: doubled(x.detach())[::2] * x.sin(),
@@ -71,6 +73,20 @@ def test_a_size_that_has_changed_is_a_variable(name, where):
             yield step(f, rand(size, 3, requires_grad=True))
 
     compare(scenario, count=2)
+
+
+@replays(count=4)
+def test_a_second_gradient_by_a_changed_view_and_its_base(wrap):
+    def step(x, keeps_view):
+        results = [x * 2]
+        results.append(results[0][1:, ::2].tanh_())
+        loss = results[1].sin().sum()
+        del results[1 + keeps_view :]
+        return grad(grad(loss, x, create_graph=True)[0].sin().sum(), results)
+
+    f = wrap(step)
+    for n in SIZES:
+        yield [f(rand(n, 3, requires_grad=True), keeps_view) for keeps_view in (False, True)]
 
 
 @replays()

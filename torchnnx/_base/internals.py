@@ -75,7 +75,6 @@ without_autocast = _private("_C._DisableAutocast")
 without_function_modes = _private("_C.DisableTorchFunction")
 without_dispatch_modes = _private("_C._DisableTorchDispatch")
 is_view = _private("Tensor._is_view")
-base_of = _private("Tensor._base").__get__
 profiler_enabled = _private("_C._autograd._profiler_enabled")
 function_mode_enabled = _private("_C._is_torch_function_mode_enabled")
 function_mode_count = _private("_C._len_torch_function_stack")
@@ -185,6 +184,7 @@ FUSED_RANKS = (3, 4) if torch.__version__ >= "2.14" else (4,)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 saved_tensor_hooks = functools.partial(_saved_tensor_hooks, True)  # the innermost pair, or None
+base_of = operator.attrgetter("_base")
 node_class_of = operator.attrgetter("_backward_cls")
 
 

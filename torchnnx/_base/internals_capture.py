@@ -57,7 +57,6 @@ _MARKS = ("_dynamo:mark_static", "_dynamo:maybe_mark_dynamic")
 GROUPS[_FEATURE] += [_PRINTER, *_MARKS]
 
 schema_of = operator.attrgetter("_schema")
-base_of = operator.attrgetter("_base")
 version_of = operator.attrgetter("_version")
 address_of = operator.attrgetter("_cdata")  # of the C++ object behind a storage or a generator
 # What a tensor can tell of itself: that which no guard could hold, and that which one can.

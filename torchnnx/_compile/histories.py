@@ -170,7 +170,7 @@ def _views(trial: Trial, results: Results) -> dict[Made, str]:
     inner = set(nodes(edge[0] for root in roots for edge in root.next_functions))
     found = {}
     for each in shared:
-        base, node = internals_capture.base_of(each.tensor), each.tensor.grad_fn
+        base, node = internals.base_of(each.tensor), each.tensor.grad_fn
         value = None if base is None else trial.recorder.table.find(base)
         if value is None or node in inner or value.memory in trial.recorder.written:
             continue

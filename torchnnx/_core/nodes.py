@@ -100,7 +100,7 @@ def function_of(
                 return apply(ctx, *cotangents)
         saved = _saved_tensors(ctx)
         if ctx.written_view and is_grad_enabled() and (written := ctx.written_view()):
-            saved = tuple(map(written.on_the_graph, saved))
+            saved = tuple([written.on_the_graph(each, ctx) for each in saved])
         op, flags = restore(ctx, saved), ctx.needs_input_grad
         if flags.count(True) > 1 and (is_grad_enabled() or not op.spares_asking(flags, present)):
             flags = pruning.needed(ctx)

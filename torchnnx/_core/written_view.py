@@ -17,19 +17,25 @@ from torchnnx._base import internals
 being_written: contextvars.ContextVar[Any] = contextvars.ContextVar("being_written", default=None)
 
 
+def _still_holds(tensor: Tensor, saved: Tensor) -> bool:
+    """Not after `.data =` or `detach_`. A capture's stand-ins have no memory to compare."""
+    is_same = internals.is_captured() or internals.share_memory(tensor, saved)
+    return is_same and tensor.dtype is saved.dtype and tensor.grad_fn is not None
+
+
 class WrittenView:
     """The view's node holds this. Every other reference is weak, or the graph would never go."""
 
     def __init__(self, view: Tensor) -> None:
         self._view, self._whole = weakref.ref(view), weakref.ref(internals.base_of(view))
 
-    def on_the_graph(self, saved: Tensor | None) -> Tensor | None:
-        view, whole = self._view(), self._whole()
-        if saved is None or whole is None or not internals.share_memory(whole, saved):
+    def on_the_graph(self, saved: Tensor | None, node: Any) -> Tensor | None:
+        if saved is None or saved.grad_fn is not node:
             return saved
-        if view is not None and internals.share_memory(view, saved):
+        view, whole = self._view(), self._whole()
+        if view is not None and _still_holds(view, saved):
             return view
-        if whole.dtype is not saved.dtype:
+        if whole is None or not _still_holds(whole, saved):
             return saved
         return self.held_by(whole.as_strided(saved.shape, saved.stride(), saved.storage_offset()))
 
