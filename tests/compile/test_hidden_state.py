@@ -290,3 +290,16 @@ def test_numpy_on_constants(wrap):
         return x * torch.from_numpy(weights) * np.sqrt(2 * np.pi) * np.linalg.det(np.eye(2))
 
     yield f(rand(2)), f(rand(2))
+
+
+@replays(count=2)
+def test_a_class_that_keeps_a_descriptor_for_its_module(wrap):
+    class Proxy:
+        __module__ = property(lambda self: "wrapped")
+        scale = 2
+
+    proxy = Proxy()
+    f = wrap(lambda x: x * proxy.scale)
+    for scale in (2, 2, 3):
+        Proxy.scale = scale
+        yield f(rand(2))

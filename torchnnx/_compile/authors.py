@@ -32,6 +32,11 @@ def author_of(module: str | None) -> str:
     return STANDARD if package in _STANDARD and file.startswith(_STANDARD_FILES) else USER
 
 
+def home_of(kind: type) -> str:
+    """A class's module. Some keep their instances' `__module__` there, as Cython's functions do."""
+    return kind.__module__ if type(kind.__module__) is str else ""
+
+
 def module_of(code: CodeType, scope: dict[str, Any]) -> str:
     """Our wrappers of methods have the method's globals, and our copies of torch's have no name."""
     name = scope.get("__name__") or ""

@@ -4,7 +4,7 @@ import functools
 import types
 from typing import Any
 
-from torchnnx._compile.authors import TORCH, USER, author_of
+from torchnnx._compile.authors import TORCH, USER, author_of, home_of
 from torchnnx._compile.state.objects import is_pythons
 
 _BY_MODULE = {
@@ -35,7 +35,7 @@ def cause_against(function: Any) -> str | None:
         if kind.__module__ == "builtins" and kind is not types.ModuleType:
             return None
         native = [each for each in kind.__mro__ if not is_pythons(each)]
-        module = next((each for each in native if name in vars(each)), native[0]).__module__
+        module = home_of(next((each for each in native if name in vars(each)), native[0]))
     return _cause_against(module, name)
 
 

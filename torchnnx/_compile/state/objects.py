@@ -17,7 +17,7 @@ import torch
 
 from torchnnx._base import internals_capture
 from torchnnx._base.internals_capture import address_of
-from torchnnx._compile.authors import STANDARD, USER, author_of
+from torchnnx._compile.authors import STANDARD, USER, author_of, home_of
 from torchnnx._compile.errors import Refusal
 from torchnnx._compile.state import changes, generators
 from torchnnx._compile.state.guards import (
@@ -214,7 +214,7 @@ def _instance(state: "State", value: Any, access: Access) -> None:
         raise Refusal(f"it can advance {access.path}, an iterator")
     if _is_foreign_code(value, native):
         raise Refusal(f"it can call {access.path}, whose work cannot be seen")
-    if native is not object and not callable(value) and author_of(native.__module__) is USER:
+    if native is not object and not callable(value) and author_of(home_of(native)) is USER:
         raise Refusal(f"it reads {access.path}, a {kind.__name__} whose state is hidden")
     if kind is not object and native in (object, types.SimpleNamespace):
         place = state.note(value, access, TYPE, kind)
@@ -224,7 +224,7 @@ def _instance(state: "State", value: Any, access: Access) -> None:
     if native is not object and (contents := _bytes_of(value)) is not None:  # as of `ctypes`
         state.row(Access(CALL, place, _bytes_of, access.path), EQUALS, contents)
     state.visit_attributes(value, place)
-    for base in native.__mro__ if author_of(native.__module__) is STANDARD else ():
+    for base in native.__mro__ if author_of(home_of(native)) is STANDARD else ():
         for name, member in vars(base).items():
             if isinstance(member, _FIELDS) and not name.startswith("_"):
                 state.derive_if_named(value, name, functools.partial(_field, name))

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnnx._compile.authors import STANDARD, TORCH, USER, author_of, module_of
+from torchnnx._compile.authors import STANDARD, TORCH, USER, author_of, home_of, module_of
 from torchnnx._compile.errors import Refusal
 from torchnnx._compile.state import changes, guards
 from torchnnx._compile.state.changes import Items, Keys, Slot, Whole
@@ -319,8 +319,8 @@ class State:
 
     def _visit_class(self, kind: type, access: Access) -> None:
         place = self.note(kind, access, IS, kind)
-        is_fixed = author_of(kind.__module__) is STANDARD or kind.__module__.startswith(_OUR_TOOLS)
-        if is_fixed or not (is_pythons(kind) or author_of(kind.__module__) is USER):
+        is_fixed = author_of(home_of(kind)) is STANDARD or home_of(kind).startswith(_OUR_TOOLS)
+        if is_fixed or not (is_pythons(kind) or author_of(home_of(kind)) is USER):
             return
         attributes, path = viewed(vars(kind)), kind.__name__
         constant = Access(CONSTANT, guards.ROOTS, attributes, path)
@@ -332,7 +332,7 @@ class State:
             (place, kind),
         )
         self._add_namespace(kind, namespace, self._readers_of(kind))
-        is_users = author_of(kind.__module__) is USER
+        is_users = author_of(home_of(kind)) is USER
         for name, value in list(attributes.items()):  # Python calls these without naming them
             is_special = name.startswith("__") and type(value) is types.FunctionType
             if is_special and (is_users or name == "__call__"):
@@ -358,8 +358,8 @@ class State:
             self._add_namespace(value, namespace, self._readers_of(kind))
 
     def _readers_of(self, kind: type) -> str:
-        bases = [each for each in kind.__mro__[:-1] if each.__module__ not in ("abc", "typing")]
-        return USER if all(author_of(each.__module__) is USER for each in bases) else TORCH
+        bases = [each for each in kind.__mro__[:-1] if home_of(each) not in ("abc", "typing")]
+        return USER if all(author_of(home_of(each)) is USER for each in bases) else TORCH
 
     def _module_namespace(self, scope: dict[str, Any]) -> Namespace:
         if id(scope) not in self._namespaces:
