@@ -49,6 +49,11 @@ class _Environment(ShapeEnv):
         return bool(self.evaluate_expr(expression))
 
 
+class _FakeMode(internals_capture.FakeTensorMode):
+    # Our devices all exist. torch 2.11's stand-in for an absent GPU dangles once its thread ends.
+    avoid_device_init = False
+
+
 class _Shaped(Tensor):
     """Only a subclass can be made with symbolic sizes. A plain tensor then takes them over."""
 
@@ -79,11 +84,7 @@ class Sizes:
         """A backward pass shares the `earlier` capture's symbols, and is given their values."""
         self._writer = writer
         self.environment: _Environment = earlier.environment if earlier else _Environment()
-        self._mode: Any = (
-            earlier._mode
-            if earlier
-            else internals_capture.FakeTensorMode(shape_env=self.environment)
-        )
+        self._mode: Any = earlier._mode if earlier else _FakeMode(shape_env=self.environment)
         self.symbols: dict[Any, Any] = {}  # each as a SymInt
         self._numbers: dict[Any, Any] = {}  # by expression, for this call
         self._nodes: dict[Any, Any] = {}
