@@ -182,6 +182,18 @@ def test_a_determinant_of_any_rank_and_scale(size, lacking, small, dtype):
         assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
+def test_a_nearly_singular_determinant_keeps_float32_s_precision():
+    turns = torch.linalg.qr(torch.randn(20, 5, 5, dtype=torch.float64))[0]
+    scale = torch.logspace(-6, 6, 5, dtype=torch.float64)[:, None]
+    diagonal = torch.tensor([1e-4] + [1.5] * 4, dtype=torch.float64)
+
+    def det(x):
+        return (scale * turns * (diagonal + x) @ turns.mT).float().det()
+
+    second = nx.taylor(det, torch.zeros(1), torch.ones(1), 2)[2]
+    assert_close(second, torch.full((20,), 8 * 1.5**3 + 12e-4 * 1.5**2))
+
+
 @pytest.mark.parametrize(
     ("f", "exact", "dtype"),
     [

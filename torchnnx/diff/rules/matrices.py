@@ -127,13 +127,11 @@ def _large_det(matrix: Jet) -> Jet:
     So det A is its mean over more roots of unity than that, where each matrix is regular.
     """
     lift, rank = _lift(matrix)
-    if rank < 2:
-        roots: list[Any] = [1, -1] if rank else [0]
-        shifted = matrix
-    else:
-        roots = [cmath.exp(2j * cmath.pi * k / (rank + 1)) for k in range(rank + 1)]
-        shifted = matrix.to(torch.complex128)  # the terms cancel
-    terms = [_regular_det(add(shifted, lift * root) if root else shifted) for root in roots]
+    if rank == 0:
+        return _regular_det(matrix)
+    roots = [cmath.exp(2j * cmath.pi * k / (rank + 1)) for k in range(rank + 1)]
+    wide = matrix.to(torch.complex128)  # the terms cancel
+    terms = [_regular_det(add(wide, lift * root)) for root in roots]
     mean = functools.reduce(add, terms).channels / len(roots)
     return _scalar(matrix, (mean if is_complex(matrix) else mean.real).to(lift.dtype))
 
